@@ -1,0 +1,1 @@
+"""Tagged-axis buffers in files, in host memory and on JAX devices."""

@@ -1,0 +1,1 @@
+"""Shapes, layouts, dtypes and the views, with no memory behind them."""

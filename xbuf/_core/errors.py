@@ -1,0 +1,135 @@
+"""Every error and warning of xbuf.
+
+Each error is an `XbufError` and also the built-in that a Python user would catch.
+"""
+
+import difflib
+import heapq
+from collections.abc import Iterable
+
+
+class XbufError(Exception):
+    """The base of all xbuf's errors.
+
+    >>> try:
+    ...     xbuf.Shape(batch=2).axis("head")
+    ... except xbuf.XbufError as error:
+    ...     print(error)
+    Shape(batch=2) has no axis 'head'. Its tags are batch.
+    """
+
+    __module__ = "xbuf"
+
+    def __str__(self) -> str:
+        # KeyError would print the message in quotes.
+        return Exception.__str__(self)
+
+
+class ShapeError(XbufError, ValueError):
+    """Sizes, tags or strides do not allow the operation.
+
+    >>> xbuf.Shape(qkv=10).split("qkv", part=3, dim=-1)
+    Traceback (most recent call last):
+    xbuf.ShapeError: Cannot split qkv=10 of Shape(qkv=10) into part=3, dim=-1: ...
+    """
+
+    __module__ = "xbuf"
+
+
+class FormatError(XbufError, ValueError):
+    """A file is damaged, has changed, is past a limit, or is no checkpoint.
+
+    >>> open("empty.safetensors", "w").close()
+    >>> xbuf.open("empty.safetensors")
+    Traceback (most recent call last):
+    xbuf.FormatError: ...empty...
+    """
+
+    __module__ = "xbuf"
+
+
+class PlanError(XbufError, ValueError):
+    """A load or a save cannot be done as it was asked for.
+
+    >>> xbuf.load({"w": np.ones(3, "float32")}, like={"w": np.ones(4, "float32")})
+    Traceback (most recent call last):
+    xbuf.PlanError: ...
+    """
+
+    __module__ = "xbuf"
+
+
+class PlatformError(XbufError, RuntimeError):
+    """A platform is missing, or its devices cannot do what was asked.
+
+    >>> xbuf.Platform("abacus")
+    Traceback (most recent call last):
+    xbuf.PlatformError: There is no platform 'abacus'. Choose cpu, gpu, cuda, rocm or tpu.
+    """
+
+    __module__ = "xbuf"
+
+
+class PrecisionWarning(UserWarning):
+    """Values were rounded although no `dtype` asked for it.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = xbuf.load({"w": np.ones(3, "float64")})
+    >>> caught[0].category
+    <class 'xbuf.PrecisionWarning'>
+    """
+
+    __module__ = "xbuf"
+
+
+class UnknownTagError(ShapeError, KeyError):
+    """No axis has this tag."""
+
+
+class OutOfRangeError(ShapeError, IndexError):
+    """An index or a position is out of range."""
+
+
+class ArgumentError(XbufError, ValueError, TypeError):
+    """An argument is of a kind that the call cannot take."""
+
+
+class CastError(XbufError, ValueError, OverflowError):
+    """A value does not fit the dtype that it is converted to."""
+
+
+class MissingKeyError(XbufError, KeyError):
+    """A checkpoint has no such tensor."""
+
+
+class MissingFileError(XbufError, FileNotFoundError):
+    """A file, folder, repository or URL does not exist."""
+
+
+class AccessError(XbufError, OSError):
+    """A file or a server could not be read or written."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" with the nearest known names, or nothing.
+
+    >>> suggest("lm_haed", ["lm_head", "embed"])
+    " Did you mean 'lm_head'?"
+    """
+    # difflib is quadratic in the length of a name, and slow over 100,000 of them: shortlist first.
+    parts = set(name.split("."))
+    short = (other for other in known if len(other) < 500)
+    likely = heapq.nlargest(300, short, key=lambda other: len(parts.intersection(other.split("."))))
+    prefixed = [other for other in likely if other.endswith("." + name) or name.endswith("." + other)]
+    near = prefixed[:3] or difflib.get_close_matches(name[:500], likely, n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def printable(text: str) -> str:
+    r"""Escape the characters that a terminal would act on. Any text from a file goes through this.
+
+    >>> print(printable("a\x1b[2Jb"))
+    a\x1b[2Jb
+    """
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

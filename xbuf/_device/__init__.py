@@ -1,0 +1,1 @@
+"""Platforms, device buffers, and the copies between host and devices."""

@@ -1,0 +1,1 @@
+"""Byte sources, and the header reader of each checkpoint format."""

@@ -1,0 +1,1 @@
+"""Whole trees on the move: `plan`, `load` and `save`."""
