@@ -1,6 +1,10 @@
 """What the engine needs of any place that holds bytes."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xbuf._files.local import LocalFile
 
 
 class Source(ABC):
@@ -21,6 +25,8 @@ class Source(ABC):
     """The reads worth keeping in flight where they wait on a network; otherwise 0."""
     overhead: float = 0
     """The temporary memory that a read takes, per byte that it delivers."""
+    local: "LocalFile | None" = None
+    """A copy on this machine's disk, once there is one; the engine then reads that instead."""
 
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:

@@ -1,0 +1,330 @@
+"""The arithmetic and the checks of each view, on shapes alone.
+
+A rule takes a shape and a view's arguments. It returns the new shape, with whatever the primitive
+(index, permute, reshape or broadcast) needs to bring the elements along.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from xbuf._core import patterns
+from xbuf._core.errors import ArgumentError, OutOfRangeError, ShapeError
+
+if TYPE_CHECKING:
+    from xbuf._core.shape import Shape
+
+Axis: TypeAlias = str | int
+Axes: TypeAlias = Axis | Sequence[Axis | EllipsisType]
+Tags: TypeAlias = str | Sequence[str | EllipsisType | None] | Mapping[str, int] | tuple[int, ...]
+ShapeLike: TypeAlias = int | Sequence[int] | Mapping[str, int]
+Key: TypeAlias = tuple[int | slice | EllipsisType | None, ...]
+"""A checked index: a non-negative position or an in-range slice for each axis, `None`s, and a last `...`."""
+Pairs: TypeAlias = Iterable[tuple[Any, Any]]
+
+_ALL = slice(None)
+
+
+def integer(value: Any, what: str) -> int:
+    """Return a value as an int. Floats and bools are refused rather than rounded."""
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise ArgumentError(f"{what} must be an integer, not {value!r}.")
+
+
+def pairs(mapping: Mapping[Any, Any] | None, keywords: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Join the two ways to pass values by axis."""
+    if not (mapping is None or isinstance(mapping, Mapping)):
+        raise ArgumentError(f"Name the axes as keywords, such as layer=3, or in a mapping; got {mapping!r}.")
+    return [*(mapping or {}).items(), *keywords.items()]
+
+
+def by_position(shape: Shape, values: Pairs) -> dict[int, Any]:
+    """Key values by the positions of their axes, each of which may be named once."""
+    found = {}
+    for axis, value in values:
+        position = shape.axis(axis)
+        if position in found:
+            raise ShapeError(f"{shape._describe(position)} of {shape} is named twice.")
+        found[position] = value
+    return found
+
+
+def words(axes: Any) -> list[Any]:
+    """Return several axes or tags as a list, in which "..." has become `...`."""
+    items = axes.split() if isinstance(axes, str) else axes if isinstance(axes, Iterable) else [axes]
+    items = [... if isinstance(item, str) and item == "..." else item for item in items]
+    if items.count(...) > 1:
+        raise ShapeError(f"{axes!r} has '...' more than once.")
+    return items
+
+
+def with_tags(shape: Shape, tags: Tags) -> Shape:
+    if isinstance(tags, Mapping | type(shape)):
+        wanted = type(shape)(tags)
+        if tuple(wanted) != tuple(shape):
+            raise ShapeError(f"Expected the sizes of {wanted}, but found {shape}.")
+        return wanted
+    names = [None if name == "_" else name for name in words(tags)]
+    if ... in names and len(names) <= len(shape) + 1:
+        at = names.index(...)
+        names[at : at + 1] = shape.tags[at : at + len(shape) + 1 - len(names)]
+    if len(names) != len(shape):
+        raise ShapeError(
+            f"{tags!r} names {len(names)} axes, but {shape} has {len(shape)}. "
+            "Give a tag for each axis; '_' leaves one untagged and '...' skips several."
+        )
+    return shape._of(tuple(shape), tuple(names))
+
+
+def rename(shape: Shape, names: Pairs) -> Shape:
+    new = by_position(shape, names)
+    return with_tags(shape, [new.get(position, tag) for position, tag in enumerate(shape.tags)])
+
+
+def choose(shape: Shape, positions: Pairs) -> tuple[Key, Shape]:
+    chosen = by_position(shape, positions)
+    for position, value in chosen.items():
+        integer(value, f"The index along {shape._describe(position)}")
+    return index(shape, tuple(chosen.get(position, _ALL) for position in range(len(shape))))
+
+
+def slices(shape: Shape, ranges: Pairs) -> tuple[Key, Shape]:
+    key = [_ALL] * len(shape)
+    for position, bounds in by_position(shape, ranges).items():
+        size, name = shape[position], shape._describe(position)
+        if isinstance(bounds, tuple | list) and len(bounds) in (2, 3):
+            bounds = slice(*bounds)
+        if not isinstance(bounds, slice):
+            raise ArgumentError(
+                f"Slice {name} with (start, stop), (start, stop, step) or a slice, not {bounds!r}. "
+                "For one index, use choose."
+            )
+        backward = _range(bounds, size).step < 0
+        start_fits = bounds.start is None or -size <= bounds.start <= size - backward
+        if not (start_fits and (bounds.stop is None or -size - backward <= bounds.stop <= size)):
+            raise OutOfRangeError(f"({bounds.start}, {bounds.stop}) is out of range for {name} of {shape}.")
+        key[position] = bounds
+    return index(shape, tuple(key))
+
+
+def _range(bounds: slice, size: int) -> range:
+    try:
+        return range(size)[bounds]
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"Cannot slice with {bounds}: {error}.") from None
+
+
+def index(shape: Shape, key: Any) -> tuple[Key, Shape]:
+    items = list(key) if isinstance(key, tuple) else [key]
+    dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
+    rest = len(shape) - sum(item is not None and item is not ... for item in items)
+    if rest < 0 or len(dots) > 1:
+        raise OutOfRangeError(f"{key!r} has too many indices for {shape}.")
+    items[dots[0] : dots[0] + 1] = [_ALL] * rest
+    checked: list[int | slice | None] = []
+    axes: list[tuple[int, str | None]] = []
+    positions = iter(range(len(shape)))
+    for item in items:
+        if item is None:
+            checked.append(None)
+            axes.append((1, None))
+            continue
+        position = next(positions)
+        size = shape[position]
+        if isinstance(item, slice):
+            kept = _range(item, size) or range(0)
+            step = kept.step if len(kept) > 1 else 1
+            stop = kept[-1] + (1 if step > 0 else -1) if kept else 0
+            checked.append(slice(kept.start, stop if stop >= 0 else None, step))
+            axes.append((len(kept), shape.tags[position]))
+        else:
+            at = integer(item, "An index that is no slice, None or '...' (for a list, use take)")
+            if not -size <= at < size:
+                raise OutOfRangeError(f"Index {at} is out of range for {shape._describe(position)} of {shape}.")
+            checked.append(at % size)
+    return (*checked, ...), _assemble(shape, axes)
+
+
+def _assemble(shape: Shape, axes: Sequence[tuple[int, str | None]]) -> Shape:
+    return shape._of(tuple(size for size, _ in axes), tuple(tag for _, tag in axes))
+
+
+def _axes(shape: Shape) -> list[tuple[int, str | None]]:
+    return list(zip(shape, shape.tags, strict=True))
+
+
+def transpose(shape: Shape, axes: Axes | None) -> tuple[tuple[int, ...], Shape]:
+    items = words(range(len(shape))[::-1] if axes is None else axes)
+    order = list(by_position(shape, ((item, None) for item in items if item is not ...)))
+    rest = [position for position in range(len(shape)) if position not in order]
+    if ... in items:
+        at = items.index(...)
+        order[at:at] = rest
+    elif rest:
+        left_out = ", ".join(map(shape._describe, rest))
+        raise ShapeError(f"The order {axes!r} leaves out {left_out} of {shape}. Name every axis, or add '...'.")
+    return tuple(order), _assemble(shape, [_axes(shape)[position] for position in order])
+
+
+def _fill_in(sizes: list[int], total: int) -> list[int] | None:
+    """Return sizes that multiply to `total`, with a -1 worked out; `None` if there are none."""
+    known = math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known:
+        sizes = [total // known if size == -1 else size for size in sizes]
+    return sizes if min(sizes, default=0) >= 0 and math.prod(sizes) == total else None
+
+
+def split(shape: Shape, axis: Axis, parts: Pairs) -> Shape:
+    position = shape.axis(axis)
+    asked = [(integer(size, f"The size of {tag!r}"), tag) for tag, size in parts]
+    sizes = _fill_in([size for size, _ in asked], shape[position])
+    if not sizes:
+        raise ShapeError(
+            f"Cannot split {shape._describe(position)} of {shape} into "
+            f"{', '.join(f'{tag}={size}' for size, tag in asked) or 'nothing'}: "
+            f"the sizes must multiply to {shape[position]}, and one of them may be -1."
+        )
+    axes = _axes(shape)
+    axes[position : position + 1] = zip(sizes, (tag for _, tag in asked), strict=True)
+    return _assemble(shape, axes)
+
+
+def merge(shape: Shape, groups: Pairs) -> Shape:
+    axes: dict[int, tuple[int, str | None]] = dict(enumerate(_axes(shape)))
+    used: set[int] = set()
+    for tag, group in groups:
+        positions = [shape.axis(axis) for axis in words(group)]
+        if not positions or positions != list(range(positions[0], positions[0] + len(positions))):
+            raise ShapeError(
+                f"Cannot merge {group!r} of {shape}: the axes must be adjacent and in order. "
+                "Transpose first, or use rearrange."
+            )
+        if used.intersection(positions):
+            raise ShapeError(f"Cannot merge {group!r} of {shape}: an axis is in two groups.")
+        used.update(positions)
+        axes[positions[0]] = (math.prod(axes.pop(position)[0] for position in positions), tag)
+    return _assemble(shape, [axes[position] for position in sorted(axes)])
+
+
+def reshape(shape: Shape, to: ShapeLike) -> Shape:
+    asked, tags = shape._parts(to)
+    sizes = _fill_in(list(asked), shape.size)
+    if sizes is None:
+        raise ShapeError(
+            f"Cannot reshape {shape} to {to}: the sizes must multiply to {shape.size}, and one may be -1."
+        )
+    return shape._of(tuple(sizes), tags)
+
+
+def squeeze(shape: Shape, axis: Axis) -> Shape:
+    position = shape.axis(axis)
+    if shape[position] != 1:
+        raise ShapeError(f"Cannot squeeze {shape._describe(position)} of {shape}: its size is not 1. Use choose.")
+    return choose(shape, [(position, 0)])[1]
+
+
+def unsqueeze(shape: Shape, tag: str | None, position: int) -> Shape:
+    if not -len(shape) - 1 <= integer(position, "The position") <= len(shape):
+        raise OutOfRangeError(f"Position {position} is out of range for a new axis of {shape}.")
+    axes = _axes(shape)
+    axes.insert(position % (len(shape) + 1), (1, None if tag == "_" else tag))
+    return _assemble(shape, axes)
+
+
+def rearrange(shape: Shape, pattern: str, sizes: Pairs) -> tuple[Shape, tuple[int, ...], Shape, Shape]:
+    """Return the shape with every group split, the order to put that in, the result, and that merged."""
+    left, right = patterns.parse(pattern)
+    given = {name: integer(size, f"The size of {name!r}") for name, size in sizes}
+    if unknown := given.keys() - {name for group in left for name in group.names}:
+        raise ShapeError(f"The pattern {pattern!r} has no axis {min(map(repr, unknown))} to give a size to.")
+    dots = any(group.label == "..." for group in left)
+    skipped = len(shape) - len(left) + dots
+    if skipped < 0 or (skipped and not dots):
+        raise ShapeError(f"The pattern {pattern!r} expects {len(left) - dots} axes, but {shape} has {len(shape)}.")
+
+    parts: list[tuple[int, str | None]] = []
+    places: dict[str, range] = {}
+    position = 0
+    for names, label in left:
+        if label == "...":
+            places[label] = range(len(parts), len(parts) + skipped)
+            parts += _axes(shape)[position : position + skipped]
+            position += skipped
+            continue
+        tag = shape.tags[position]
+        if label and tag and label != tag:
+            raise ShapeError(
+                f"The pattern {pattern!r} says {label!r} where {shape} has {tag!r}. "
+                "Call each axis by its tag, or rename it first."
+            )
+        found = _fill_in([given.get(name, -1) for name in names], shape[position])
+        if found is None:
+            known = " ".join(f"{name}={given.get(name, '?')}" for name in names)
+            raise ShapeError(
+                f"Cannot read {shape._describe(position)} of {shape} as ({known}) in {pattern!r}: "
+                f"the sizes must multiply to {shape[position]}, with all but one of them given."
+            )
+        for name, size in zip(names, found, strict=True):
+            places[name] = range(len(parts), len(parts) + 1)
+            parts.append((size, name))
+        position += 1
+
+    order: list[int] = []
+    merged: list[tuple[int, str | None]] = []
+    for names, label in right:
+        members = [place for name in names for place in places[name]]
+        order += members
+        if label == "...":
+            merged += [parts[place] for place in members]
+        else:
+            merged.append((math.prod(parts[place][0] for place in members), label))
+    bare = type(shape)([size for size, _ in parts])
+    return bare, *transpose(bare, order), _assemble(shape, merged)
+
+
+def by_tag(shape: Shape, target: Shape) -> bool:
+    return None not in shape.tags and None not in target.tags
+
+
+def broadcast(shape: Shape, target: Shape) -> tuple[tuple[int, ...], Shape, Shape, Shape]:
+    """Return an order for the axes, the shape in that order, that with ones inserted, and the result."""
+    if by_tag(shape, target):
+        if lost := [tag for tag in shape.tags if tag not in target.tags]:
+            raise ShapeError(f"Cannot broadcast {shape} to {target}, which has no axis {lost[0]!r}.")
+        order, ordered = transpose(shape, [tag for tag in target.tags if tag and tag in shape.tags])
+        lined_up = [(shape[tag] if tag and tag in shape.tags else 1, tag) for tag in target.tags]
+    elif len(shape) <= len(target):
+        order, ordered = tuple(range(len(shape))), shape
+        lined_up = [(1, None)] * (len(target) - len(shape)) + _axes(shape)
+    else:
+        raise ShapeError(f"Cannot broadcast {shape} to {target}, which has fewer axes. Squeeze it first.")
+    result = []
+    for position, (size, tag) in enumerate(lined_up):
+        wanted = target.tags[position]
+        if size != 1 and (size != target[position] or (tag and wanted and tag != wanted)):
+            raise ShapeError(
+                f"Cannot broadcast {shape} to {target}: {target._describe(position)} needs that same axis, "
+                "or one of size 1."
+            )
+        result.append((target[position], wanted or (None if tag in target.tags else tag)))
+    return order, ordered, type(shape)([size for size, _ in lined_up]), _assemble(shape, result)
+
+
+def assignable(shape: Shape, target: Shape) -> Shape:
+    """Return the shape without the axes of size 1 that an assignment to `target` drops."""
+    extra = len(shape) - len(target)
+    tagged = by_tag(shape, target)
+    kept = [
+        (size, tag)
+        for position, (size, tag) in enumerate(_axes(shape))
+        if size != 1 or (tag in target.tags if tagged else position >= extra)
+    ]
+    return _assemble(shape, kept)
