@@ -1,0 +1,81 @@
+"""From what a user names to a catalog."""
+
+import gc
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from xbuf._core.errors import ArgumentError, MissingFileError, printable, suggest
+from xbuf._files.catalog import Catalog
+from xbuf._files.folders import choose
+from xbuf._files.joining import read_catalog
+from xbuf._files.local import LocalFolder
+from xbuf._files.source import Folder
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_REMOTE = ("hf", "http", "https", "s3", "gs")
+
+
+def open_catalog(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Catalog:
+    """Read the headers of a file, a folder, an index, a hub repository or a URL."""
+    folder, name = _locate(source, revision, storage_options)
+    with _collector_paused():
+        return read_catalog(folder, choose(folder) if name is None else [name], is_folder=name is None)
+
+
+def _locate(
+    source: object, revision: str | None, storage_options: Mapping[str, Any] | None
+) -> tuple[Folder, str | None]:
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"Cannot open a {type(source).__name__}. Give a path or a URL.")
+    text = os.fsdecode(source)
+    if not text or "\0" in text:
+        raise ArgumentError(f"Cannot open {text!r}. Give a path or a URL.")
+    scheme = match[1].lower() if (match := _SCHEME.match(text)) else None
+    if scheme not in (None, "file", *_REMOTE):
+        raise ArgumentError(f"Cannot open {scheme}:// URLs. Give a path, or one of {', '.join(_REMOTE)}.")
+    if revision is not None and scheme != "hf":
+        raise ArgumentError(f"revision={revision!r} applies only to hf:// sources. Leave it out.")
+    if scheme in _REMOTE:
+        from xbuf._files.remote import locate
+
+        return locate(text, revision, storage_options)
+    if storage_options:
+        raise ArgumentError(f"storage_options do not apply to the local {printable(text)}. Leave them out.")
+    return _local(unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", text)) if scheme else text)
+
+
+def _local(text: str) -> tuple[Folder, str | None]:
+    path = Path(os.path.expanduser(text)).absolute()
+    if os.path.isdir(path):
+        return LocalFolder(path), None
+    # Any other fault is reported when the file is opened.
+    with suppress(PermissionError):
+        if not os.path.lexists(path):
+            hint = suggest(path.name, os.listdir(path.parent)) if os.path.isdir(path.parent) else ""
+            if not hint and re.fullmatch(r"\w[\w.-]*/[\w.-]+", text):
+                hint = f" For a model on the Hugging Face hub, open 'hf://{text}'."
+            raise MissingFileError(f"{printable(str(path))} does not exist.{hint or ' Check the path.'}")
+    return LocalFolder(path.parent), path.name
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Headers make many small objects at once, each burst of which starts a scan that finds no garbage."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
