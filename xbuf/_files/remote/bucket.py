@@ -1,0 +1,139 @@
+"""Objects in S3 and Google Cloud Storage, through obstore, which signs requests and retries them."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from xbuf._core.errors import AccessError, ArgumentError, MissingFileError, printable
+from xbuf._files.remote.ranges import RemoteFile, Reply, Version, changed
+from xbuf._files.remote.retry import FIRST_PAUSE, PATIENCE, RETRIES
+from xbuf._files.source import Folder
+
+try:
+    from obstore import exceptions
+    from obstore.store import ObjectStore, from_url
+except ImportError as error:
+    raise AccessError("s3:// and gs:// need obstore. Run: pip install 'xbuf[remote]'") from error
+
+if TYPE_CHECKING:
+    from obstore import GetOptions
+
+CHUNK = 1 << 20
+"""A body arrives in pieces of this size: larger ones take more memory, smaller ones more calls."""
+
+
+class BucketFile(RemoteFile):
+    """An object. Each request names its ETag, so the server refuses to deliver another version."""
+
+    def __init__(self, store: ObjectStore, key: str, name: str) -> None:
+        with _explained(name):
+            self._store, self._key, self._meta = store, key, store.head(key)
+        super().__init__(name, retries=0)
+
+    @contextmanager
+    def _get(self, span: range | None) -> Iterator[Reply]:
+        # No range of an empty object is valid.
+        bounds = (span.start, span.stop) if span and self._meta["size"] else None
+        options: GetOptions = {"if_match": self._meta["e_tag"]}
+        if bounds:
+            options["range"] = bounds
+        with _explained(self.name):
+            result = self._store.get(self._key, options=options)
+            meta = result.meta
+            version = Version(meta["size"], meta["e_tag"], str(meta["last_modified"]))
+            yield Reply(version, range(*result.range) if bounds else None, result.stream(CHUNK))
+
+
+class BucketFolder(Folder):
+    """The keys under a prefix."""
+
+    def __init__(self, store: ObjectStore, root: str, prefix: str) -> None:
+        self._store, self._root, self._prefix = store, root, prefix
+        self.name = printable(f"{root}/{prefix}".rstrip("/"))
+
+    def files(self) -> list[str]:
+        with _explained(self.name):
+            keys = [item["path"] for item in self._store.list_with_delimiter(self._prefix)["objects"]]
+        # A console marks a folder with an empty object, which is listed under the folder's own name.
+        return sorted(posixpath.basename(key) for key in keys if key != self._prefix)
+
+    def folders(self) -> list[str]:
+        with _explained(self.name):
+            prefixes = self._store.list_with_delimiter(self._prefix)["common_prefixes"]
+        return sorted(map(posixpath.basename, prefixes))
+
+    def folder(self, name: str) -> "BucketFolder":
+        return BucketFolder(self._store, self._root, posixpath.join(self._prefix, name))
+
+    def source(self, name: str) -> BucketFile:
+        key = posixpath.normpath(posixpath.join(self._prefix, name))
+        return BucketFile(self._store, key, printable(f"{self._root}/{key}"))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise _missing(name) from None
+    except exceptions.PreconditionError:
+        raise changed(name) from None
+    except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+        raise AccessError(
+            f"Access to {name} is denied. Pass credentials in storage_options or the environment, "
+            'or storage_options={"skip_signature": True} for a public bucket.'
+        ) from None
+    except exceptions.BaseError as error:
+        raise AccessError(
+            f"Cannot read {name}: {_summary(error)}. Check the bucket, its region and the credentials."
+        ) from None
+
+
+def _summary(error: Exception) -> str:
+    """Return obstore's reason without its URLs and the server's XML, which may echo credentials."""
+    reason = str(error).partition("\n")[0].partition("<")[0]
+    code = re.search(r"<Code>(\w+)</Code>", str(error))
+    return printable(re.sub(r" \w+://\S+", "", reason).rstrip(":. ") + (f" ({code[1]})" if code else ""))
+
+
+def _missing(name: str) -> MissingFileError:
+    return MissingFileError(f"{name} does not exist. Check the bucket and the key.")
+
+
+def locate(scheme: str, address: str, options: Mapping[str, Any]) -> tuple[BucketFolder, str | None]:
+    """Resolve `bucket[/key]`. Keys are literal, as they are for the clouds' own command lines."""
+    bucket, _, path = address.partition("/")
+    if not re.fullmatch(r"[\w.-]+", bucket):
+        raise ArgumentError(f"Write the URL as {scheme}://bucket/key, with credentials in storage_options.")
+    root, key, settings = f"{scheme}://{bucket}", path.strip("/"), dict(options)
+    patience = {
+        "max_retries": settings.pop("retries", RETRIES),
+        "retry_timeout": timedelta(seconds=PATIENCE),
+        "backoff": {
+            "init_backoff": timedelta(seconds=FIRST_PAUSE),
+            "max_backoff": timedelta(seconds=8),
+            "base": 3,
+        },
+    }
+    try:
+        store = from_url(root, **{"retry_config": patience, **settings})
+    except (exceptions.BaseError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"Cannot set up {root}: {_summary(error)}. storage_options takes obstore's options."
+        ) from None
+
+    # Asking for the object comes first, since that needs no right to list the bucket.
+    if key and not path.endswith("/"):
+        try:
+            with _explained(printable(f"{root}/{key}")):
+                store.head(key)
+            return BucketFolder(store, root, posixpath.dirname(key)), posixpath.basename(key)
+        except MissingFileError:
+            pass
+    folder = BucketFolder(store, root, key)
+    if not (folder.files() or folder.folders()):
+        raise _missing(folder.name)
+    return folder, None

@@ -1,0 +1,129 @@
+"""`hf://` files and folders: read from the hub's cache where it has them, else by ranges."""
+
+import posixpath
+import threading
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from huggingface_hub import get_session
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from xbuf._core.errors import ArgumentError, MissingFileError, printable, suggest
+from xbuf._files.remote.client import httpx
+from xbuf._files.remote.options import HubOptions
+from xbuf._files.remote.ranges import Version, changed
+from xbuf._files.remote.repo import REMEDY, Repo
+from xbuf._files.remote.web import WebFile
+from xbuf._files.source import Folder, Source
+
+
+class HubFile(WebFile):
+    """A file that is not in the cache. It moves there once more than half of it has been asked for."""
+
+    remedy = REMEDY
+
+    def __init__(self, repo: Repo, path: str) -> None:
+        self._repo, self._path = repo, path
+        self._fetched, self._counting = 0, threading.Lock()
+        headers = build_hf_headers(token=repo.options.token, library_name="xbuf")
+        super().__init__(f"{repo.name}/{printable(path)}", repo.url(path), headers, repo.options)
+
+    def _client(self) -> httpx.Client:
+        return get_session()
+
+    def _identify(self, size: int | None, headers: Mapping[str, str]) -> Version:
+        # The commit in the URL fixes the content, whichever of the hub's mirrors delivers it.
+        return Version(size)
+
+    def read(self, offset: int, length: int) -> bytes:
+        # An index is read whole, and has to be in the cache for the model to open offline.
+        if length == self.size:
+            self.prepare(length)
+        return super().read(offset, length)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        super().read_into(offset, out)
+        with self._counting:
+            self._fetched += out.nbytes
+
+    def prepare(self, nbytes: int) -> None:
+        repo, worth_it = self._repo, 2 * (self._fetched + nbytes) > self.size or not self._has_ranges
+        with self._copying:
+            if not self.local and nbytes and worth_it and repo.options.download:
+                copy = repo.download(self._path)
+                if copy.size != self.size:
+                    raise changed(self.name)
+                self.local = copy
+                # Weights that open offline are of little use without their configuration.
+                config = posixpath.join(posixpath.dirname(self._path), "config.json")
+                if config in repo.paths:
+                    repo.download(config)
+        super().prepare(nbytes)
+
+
+class HubFolder(Folder):
+    """A folder of a repository, at one commit."""
+
+    def __init__(self, repo: Repo, path: str) -> None:
+        self._repo, self._prefix = repo, path + "/" if path else ""
+        self.name = printable(f"{repo.name}/{path}".rstrip("/"))
+        self._inside = [
+            name.removeprefix(self._prefix) for name in repo.paths if name.startswith(self._prefix)
+        ]
+
+    def files(self) -> list[str]:
+        return sorted(name for name in self._inside if "/" not in name)
+
+    def folders(self) -> list[str]:
+        return sorted({name.partition("/")[0] for name in self._inside if "/" in name})
+
+    def folder(self, name: str) -> "HubFolder":
+        return HubFolder(self._repo, self._prefix + name)
+
+    def source(self, name: str) -> Source:
+        path = self._path(name)
+        return self._repo.cached(path) or HubFile(self._repo, path)
+
+    def read_file(self, name: str) -> bytes:
+        source = self._repo.download(self._path(name)) if self._repo.options.download else self.source(name)
+        return source.read(0, source.size)
+
+    def _path(self, name: str) -> str:
+        path = posixpath.normpath(self._prefix + name)
+        if path not in self._repo.paths:
+            raise _missing(self._repo, path)
+        return path
+
+
+def _missing(repo: Repo, path: str) -> MissingFileError:
+    name = printable(f"{repo.name}/{path}".rstrip("/"))
+    if repo.offline:
+        return MissingFileError(
+            f"{name} is not in the hub's cache at revision {repo.revision!r}, and {repo.offline}. "
+            "Load it once online, or fetch it with `hf download`."
+        )
+    hint = suggest(path, repo.paths) or " Check the path."
+    return MissingFileError(f"{name} does not exist at revision {repo.revision!r}.{hint}")
+
+
+def locate(address: str, revision: str | None, options: Mapping[str, Any]) -> tuple[HubFolder, str | None]:
+    """Resolve `[datasets/|spaces/]owner/name[@revision][/path]`, the form that huggingface_hub uses."""
+    parts = [part for part in address.split("/") if part]
+    kind = parts.pop(0).removesuffix("s") if parts and parts[0] in ("datasets", "spaces") else "model"
+    if len(parts) < 2:
+        raise ArgumentError(f"hf://{printable(address)} names no repository. Write hf://owner/name[/path].")
+    name, _, inline = map(unquote, parts[1].partition("@"))
+    if inline and revision not in (None, inline):
+        raise ArgumentError(
+            f"The URL names revision {inline!r}, and revision= {revision!r}. Keep one of them."
+        )
+
+    repo = Repo(kind, f"{parts[0]}/{name}", revision or inline or "main", HubOptions.parse("hf", options))
+    path = "/".join(parts[2:])
+    if path in repo.paths:
+        return HubFolder(repo, posixpath.dirname(path)), parts[-1]
+    folder = HubFolder(repo, path)
+    if not (folder.files() or folder.folders()):
+        raise _missing(repo, path)
+    return folder, None

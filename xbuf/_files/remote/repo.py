@@ -1,0 +1,136 @@
+"""One commit of a repository on the Hugging Face hub, and its place in the hub's cache."""
+
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+
+from xbuf._core.errors import AccessError, ArgumentError, MissingFileError, printable
+from xbuf._files.local import LocalFile
+from xbuf._files.remote.client import describe, httpx, refusal
+from xbuf._files.remote.options import HubOptions
+from xbuf._files.remote.retry import TransientError, retry
+
+REMEDY = (
+    "If the repository is private or gated, get access on its page, then run `hf auth login` or set HF_TOKEN."
+)
+
+
+class Repo:
+    """A revision, resolved once: by the hub or, where that cannot be done, by its cache."""
+
+    commit: str
+    paths: set[str]
+    """Every file of the commit or, when `offline`, those in the cache."""
+    offline: str | None = None
+    """Why the hub is not in use."""
+
+    def __init__(self, kind: str, repo_id: str, revision: str, options: HubOptions) -> None:
+        self.kind, self.id, self.revision, self.options = kind, repo_id, revision, options
+        self.name = printable(f"hf://{'' if kind == 'model' else kind + 's/'}{repo_id}")
+        self._cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser()
+        self._home = self._cache / "--".join([kind + "s", *repo_id.split("/")])
+        self._ref = self._home / "refs" / revision
+        self._recorded = False
+
+        known = self._ref.read_text().strip() if self._ref.is_file() else revision
+        snapshot = self._home / "snapshots" / known
+        if options.local_files_only or constants.HF_HUB_OFFLINE:
+            self.offline = "local_files_only is set" if options.local_files_only else "HF_HUB_OFFLINE is set"
+        elif not snapshot.is_dir():
+            retry(self.name, options.retries, self._resolve)
+        else:
+            try:
+                self._resolve()
+            except (TransientError, AccessError) as error:
+                self.offline = f"the hub is out of reach: {str(error).rstrip('.')}"
+        if self.offline:
+            self.commit = known
+            self.paths = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+
+    def _resolve(self) -> None:
+        api = hf.HfApi(endpoint=self.options.endpoint, token=self.options.token)
+        try:
+            info: Any = api.repo_info(
+                self.id, repo_type=self.kind, revision=self.revision, timeout=self.options.timeout
+            )
+        except errors.HFValidationError as error:
+            raise ArgumentError(f"{self.name} is not a valid repository name. {error}") from None
+        except errors.RevisionNotFoundError:
+            raise MissingFileError(
+                f"{self.name} has no revision {self.revision!r}. Name a branch, a tag or a commit."
+            ) from None
+        except errors.GatedRepoError as error:
+            raise refusal(self.name, error.response, REMEDY) from None
+        except errors.RepositoryNotFoundError:
+            raise _HiddenError(f"The hub shows no repository {self.name}. Check the name. {REMEDY}") from None
+        except errors.HfHubHTTPError as error:
+            raise refusal(self.name, error.response, REMEDY) from None
+        except errors.LocalTokenNotFoundError:
+            raise AccessError(f"There is no token to read {self.name} with. Run `hf auth login`.") from None
+        except httpx.LocalProtocolError:
+            raise ArgumentError("The token has characters that HTTP does not allow. Copy it again.") from None
+        except httpx.RequestError as error:
+            raise TransientError(describe(error)) from None
+        except ValueError:
+            raise self._no_hub() from None
+        if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
+            raise self._no_hub()
+        self.commit, self.paths = info.sha, {file.rfilename for file in info.siblings or ()}
+
+    def _no_hub(self) -> AccessError:
+        return AccessError(f"The reply for {self.name} is not a hub's. Check HF_ENDPOINT and any proxy.")
+
+    def url(self, path: str) -> str:
+        endpoint = self.options.endpoint
+        return hf.hf_hub_url(self.id, path, repo_type=self.kind, revision=self.commit, endpoint=endpoint)
+
+    def cached(self, path: str) -> LocalFile | None:
+        """Return the file if the cache has it."""
+        found = hf.try_to_load_from_cache(self.id, path, self._cache, self.commit, self.kind)
+        return self._adopt(found) if isinstance(found, str) else None
+
+    def download(self, path: str) -> LocalFile:
+        """Bring a file into the cache."""
+        try:
+            found = hf.hf_hub_download(
+                self.id,
+                path,
+                repo_type=self.kind,
+                revision=self.commit,
+                cache_dir=self._cache,
+                token=self.options.token,
+                endpoint=self.options.endpoint,
+            )
+        except (OSError, RuntimeError, httpx.HTTPError) as error:
+            # hf_xet raises RuntimeError. Its messages and the hub's quote signed URLs.
+            reason = re.sub(r"\?\S+", "", describe(error))
+            raise AccessError(
+                f"Cannot download {self.name}/{printable(path)} into {self._cache}: {reason}. Check the "
+                'network and the disk, or pass storage_options={"download": False} to do without the cache.'
+            ) from None
+        return self._adopt(found)
+
+    def _adopt(self, path: str) -> LocalFile:
+        """Record the commit of the revision, which a download by commit does not do, for use offline.
+
+        This waits until the cache has a file of the commit, so that a look at the headers of a newer
+        commit does not hide an older one that is complete.
+        """
+        if not (self._recorded or self.offline or self.revision == self.commit):
+            self._recorded = True
+            # A read-only cache is still good to read from.
+            with suppress(OSError):
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                fresh = self._ref.with_name(f"{self._ref.name}.{uuid.uuid4().hex}.tmp")
+                fresh.write_text(self.commit)
+                fresh.replace(self._ref)
+        return LocalFile(path)
+
+
+class _HiddenError(MissingFileError, AccessError):
+    """The hub gives one answer for a repository that is missing and for one that is private."""

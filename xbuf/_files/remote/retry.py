@@ -1,0 +1,46 @@
+"""Trying again, for a bounded time, after a failure that may pass."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from xbuf._core.errors import AccessError
+
+T = TypeVar("T")
+
+# The pauses double, and add up to about 10 s: enough for a server to restart, short enough to wait for.
+RETRIES = 7
+FIRST_PAUSE = 0.1
+PATIENCE = 60.0
+"""No try starts later than this many seconds after the first failure."""
+
+
+class TransientError(Exception):
+    """A failure that may pass. `pause` is the wait, in seconds, that the server asks for."""
+
+    def __init__(self, reason: str, pause: float = 0) -> None:
+        super().__init__(reason)
+        self.pause = pause
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def retry(name: str, retries: int, attempt: Callable[[], T]) -> T:
+    """Call `attempt` until it raises no `TransientError`, or give up with an error that names `name`."""
+    tries, deadline = 0, float("inf")
+    while True:
+        try:
+            return attempt()
+        except TransientError as error:
+            # The jitter keeps threads and hosts that fail together from coming back together.
+            pause = max(error.pause, FIRST_PAUSE * 2**tries * random.uniform(0.5, 1))
+            tries, deadline = tries + 1, min(deadline, time.monotonic() + PATIENCE)
+            if tries > retries or time.monotonic() + pause > deadline:
+                raise AccessError(
+                    f"Cannot read {name}: {error}, on try {tries}. "
+                    "Check the address and the network, or try again later."
+                ) from None
+        time.sleep(pause)
