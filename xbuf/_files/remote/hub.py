@@ -36,12 +36,6 @@ class HubFile(WebFile):
         # The commit in the URL fixes the content, whichever of the hub's mirrors delivers it.
         return Version(size)
 
-    def read(self, offset: int, length: int) -> bytes:
-        # An index is read whole, and has to be in the cache for the model to open offline.
-        if length == self.size:
-            self.prepare(length)
-        return super().read(offset, length)
-
     def read_into(self, offset: int, out: memoryview) -> None:
         super().read_into(offset, out)
         with self._counting:
@@ -83,6 +77,9 @@ class HubFolder(Folder):
 
     def source(self, name: str) -> Source:
         path = self._path(name)
+        # An index is read whole, and has to be in the cache for its model to open offline.
+        if path.lower().endswith(".json") and self._repo.options.download:
+            return self._repo.download(path)
         return self._repo.cached(path) or HubFile(self._repo, path)
 
     def read_file(self, name: str) -> bytes:

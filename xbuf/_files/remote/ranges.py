@@ -14,7 +14,7 @@ from xbuf._files.local import LocalFile
 from xbuf._files.remote.retry import TransientError, retry
 from xbuf._files.source import Source
 
-FIRST_BLOCK = 64 << 10
+FIRST_BLOCK = 128 << 10
 """Opening fetches this much: enough for the header of a usual shard, in about one round trip."""
 
 
@@ -49,8 +49,6 @@ class RemoteFile(Source):
     # Large enough to hide the latency of a request, small enough to spread a tensor over connections.
     request = 8 << 20
     concurrency = 16
-    local: LocalFile | None = None
-    """A whole copy on disk, which serves every read once it exists."""
 
     def __init__(self, name: str, retries: int) -> None:
         self.name, self._retries = name, retries
