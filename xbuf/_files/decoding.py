@@ -1,12 +1,15 @@
 """Sources that stand in front of a file whose bytes are not plain elements."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from xbuf._core.errors import FormatError
+from xbuf._files.catalog import Entry
+from xbuf._files.faults import quote
 from xbuf._files.source import Source
 
 Decoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
@@ -88,6 +91,13 @@ class Unreadable(Source):
     @property
     def origin(self) -> Source:
         return self._file.origin
+
+
+def unreadable(file: Source, key: str, shape: tuple[int, ...], dtype: DTypeLike, reason: str) -> Entry:
+    """List a tensor that cannot be read. The reason continues a sentence about it, and ends with the fix."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    source = Unreadable(file, size, f"Tensor {quote(key)} of {file.name} {reason}")
+    return Entry(source, 0, shape, np.dtype(dtype))
 
 
 def nibbles(source: Source, offset: int, length: int) -> Source:

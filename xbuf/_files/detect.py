@@ -3,14 +3,20 @@
 import re
 
 from xbuf._core.errors import FormatError
+from xbuf._files.archive import Archive
 from xbuf._files.catalog import Header
 from xbuf._files.cursor import Cursor
-from xbuf._files.faults import quote
+from xbuf._files.faults import listing, quote
+from xbuf._files.gguf import read_gguf
+from xbuf._files.npy import MAGIC, read_npy, read_npz
+from xbuf._files.pytorch import read_legacy, read_zipped
 from xbuf._files.safetensors import read_safetensors
 
 _HEAD = 512
 # A length below 4 GB has zero bytes, which tell it from text that has a brace in the same place.
 _SAFETENSORS = re.compile(rb".{4}\0{4}\{", re.DOTALL)
+# PyTorch's magic number, pickled; later protocols put a frame before it.
+_LEGACY = re.compile(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)
 _TEXT = rb"(\xef\xbb\xbf)?\s*"
 _JSON = re.compile(_TEXT + rb'\{\s*["}]')
 _IMPOSTORS = {
@@ -43,12 +49,22 @@ def is_index(cursor: Cursor, name: str) -> bool:
     head = cursor.peek(_HEAD)
     if _SAFETENSORS.match(head):
         return False
-    return bool(_JSON.match(head)) or (name.lower().endswith(".json") and not _explain(head, _IMPOSTORS))
+    return bool(_JSON.match(head)) or (
+        name.lower().endswith(".index.json") and not _explain(head, _IMPOSTORS)
+    )
 
 
 def read_header(cursor: Cursor) -> Header:
     """Read the header of a weight file of any format, or say what the file is instead."""
     head = cursor.peek(_HEAD)
+    if head.startswith(b"GGUF"):
+        return read_gguf(cursor)
+    if head.startswith(MAGIC):
+        return read_npy(cursor)
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _read_zip(Archive(cursor))
+    if _LEGACY.match(head):
+        return read_legacy(cursor)
     if _SAFETENSORS.match(head):
         return read_safetensors(cursor)
     reason = _explain(head, _IMPOSTORS) or _explain(head, _FOREIGN)
@@ -60,6 +76,18 @@ def read_header(cursor: Cursor) -> Header:
             "Check the path, or download it again."
         )
     raise FormatError(f"{cursor.source.name} {reason}")
+
+
+def _read_zip(archive: Archive) -> Header:
+    names = list(archive.infos)
+    if pickles := [name for name in names if name.partition("/")[2] == "data.pkl"]:
+        return read_zipped(archive, pickles[0].removesuffix("data.pkl"))
+    if not names or any(name.endswith(".npy") for name in names):
+        return read_npz(archive)
+    raise FormatError(
+        f"{archive.source.name} is a zip file, but neither PyTorch's nor NumPy's. Unpack it, and open the "
+        f"weights among its members:{listing(names)}"
+    )
 
 
 def _explain(head: bytes, reasons: dict[bytes, str]) -> str | None:

@@ -11,7 +11,7 @@ from xbuf._core.errors import FormatError
 from xbuf._files import limits
 from xbuf._files.catalog import Entry, Header
 from xbuf._files.cursor import Cursor
-from xbuf._files.decoding import Unreadable, nibbles
+from xbuf._files.decoding import nibbles, unreadable
 from xbuf._files.faults import checked_shape, damaged, quote, truncated
 from xbuf._files.jsontext import parse_json
 from xbuf._files.source import Source
@@ -90,7 +90,7 @@ def _entries(source: Source, start: int, table: dict[str, Any]) -> dict[str, Ent
             in_order = False
         position = end
         if packed:
-            entries[key] = Entry(_unpacked(source, key, info["dtype"], start + begin, kind), 0, shape, dtype)
+            entries[key] = _unpacked(source, key, info["dtype"], start + begin, kind)
         else:
             entries[key] = new(Entry, (source, start + begin, shape, dtype, None, None, None))
     end = start + (position if in_order else _tiled_length(source.name, table))
@@ -114,15 +114,12 @@ def _kind(where: str, key: str, code: Any, sizes: Any) -> _Kind:
     return shape, dtype, nbytes, code in _PACKED_BITS
 
 
-def _unpacked(source: Source, key: str, code: str, offset: int, kind: _Kind) -> Source:
-    shape, _, nbytes, _ = kind
+def _unpacked(source: Source, key: str, code: str, offset: int, kind: _Kind) -> Entry:
+    shape, dtype, nbytes, _ = kind
     if code == "F4":
-        return nibbles(source, offset, nbytes)
-    reason = (
-        f"Tensor {quote(key)} of {source.name} is {code}, for which safetensors defines no bit order. "
-        "Leave it out, or save it in another dtype."
-    )
-    return Unreadable(source, math.prod(shape), reason)
+        return Entry(nibbles(source, offset, nbytes), 0, shape, dtype)
+    reason = f"is {code}, whose bit order is not defined. Leave it out, or save it in another dtype."
+    return unreadable(source, key, shape, dtype, reason)
 
 
 def _tiled_length(where: str, table: dict[str, Any]) -> int:
