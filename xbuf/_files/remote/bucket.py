@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from xbuf._core.errors import AccessError, ArgumentError, MissingFileError, printable
-from xbuf._files.remote.ranges import RemoteFile, Reply, Version, changed
+from xbuf._files.remote.ranges import CHUNK, RemoteFile, Reply, Version, changed
 from xbuf._files.remote.retry import FIRST_PAUSE, PATIENCE, RETRIES
 from xbuf._files.source import Folder
 
@@ -20,9 +20,6 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from obstore import GetOptions
-
-CHUNK = 1 << 20
-"""A body arrives in pieces of this size: larger ones take more memory, smaller ones more calls."""
 
 
 class BucketFile(RemoteFile):

@@ -2,23 +2,24 @@
 
 import posixpath
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
 from huggingface_hub import get_session
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from xbuf._core.errors import ArgumentError, MissingFileError, printable, suggest
 from xbuf._files.remote.client import httpx
 from xbuf._files.remote.options import HubOptions
+from xbuf._files.remote.protocol import HttpFile, Response
 from xbuf._files.remote.ranges import Version, changed
 from xbuf._files.remote.repo import REMEDY, Repo
-from xbuf._files.remote.web import WebFile
+from xbuf._files.remote.retry import TransientError, describe
 from xbuf._files.source import Folder, Source
 
 
-class HubFile(WebFile):
+class HubFile(HttpFile):
     """A file that is not in the cache. It moves there once more than half of it has been asked for."""
 
     remedy = REMEDY
@@ -26,11 +27,18 @@ class HubFile(WebFile):
     def __init__(self, repo: Repo, path: str) -> None:
         self._repo, self._path = repo, path
         self._fetched, self._counting = 0, threading.Lock()
-        headers = build_hf_headers(token=repo.options.token, library_name="xbuf")
-        super().__init__(f"{repo.name}/{printable(path)}", repo.url(path), headers, repo.options)
+        super().__init__(f"{repo.name}/{printable(path)}", repo.url(path), repo.headers, repo.options.retries)
 
-    def _client(self) -> httpx.Client:
-        return get_session()
+    @contextmanager
+    def _send(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
+        # The hub's own client has the proxies and certificates that the user has set up for it.
+        try:
+            with get_session().stream(
+                "GET", url, headers=headers, timeout=self._repo.options.timeout, follow_redirects=False
+            ) as response:
+                yield Response(response.status_code, response.headers, response.iter_bytes())
+        except httpx.RequestError as error:
+            raise TransientError(describe(error)) from None
 
     def _identify(self, size: int | None, headers: Mapping[str, str]) -> Version:
         # The commit in the URL fixes the content, whichever of the hub's mirrors delivers it.

@@ -16,6 +16,8 @@ from xbuf._files.source import Source
 
 FIRST_BLOCK = 128 << 10
 """Opening fetches this much: enough for the header of a usual shard, in about one round trip."""
+CHUNK = 1 << 20
+"""A body arrives in pieces of this size: larger ones take more memory, smaller ones more calls."""
 
 
 class Version(NamedTuple):

@@ -8,12 +8,14 @@ from typing import Any
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from xbuf._core.errors import AccessError, ArgumentError, MissingFileError, printable
 from xbuf._files.local import LocalFile
-from xbuf._files.remote.client import describe, httpx, refusal
+from xbuf._files.remote.client import httpx
 from xbuf._files.remote.options import HubOptions
-from xbuf._files.remote.retry import TransientError, retry
+from xbuf._files.remote.protocol import check_headers, refusal
+from xbuf._files.remote.retry import TransientError, describe, retry
 
 REMEDY = (
     "If the repository is private or gated, get access on its page, then run `hf auth login` or set HF_TOKEN."
@@ -36,6 +38,8 @@ class Repo:
         self._home = self._cache / "--".join([kind + "s", *repo_id.split("/")])
         self._ref = self._home / "refs" / revision
         self._recorded = False
+        self.headers = build_hf_headers(token=options.token, library_name="xbuf")
+        check_headers(self.headers)
 
         known = self._ref.read_text().strip() if self._ref.is_file() else revision
         snapshot = self._home / "snapshots" / known
@@ -64,16 +68,10 @@ class Repo:
             raise MissingFileError(
                 f"{self.name} has no revision {self.revision!r}. Name a branch, a tag or a commit."
             ) from None
-        except errors.GatedRepoError as error:
-            raise refusal(self.name, error.response, REMEDY) from None
         except errors.RepositoryNotFoundError:
             raise _HiddenError(f"The hub shows no repository {self.name}. Check the name. {REMEDY}") from None
         except errors.HfHubHTTPError as error:
-            raise refusal(self.name, error.response, REMEDY) from None
-        except errors.LocalTokenNotFoundError:
-            raise AccessError(f"There is no token to read {self.name} with. Run `hf auth login`.") from None
-        except httpx.LocalProtocolError:
-            raise ArgumentError("The token has characters that HTTP does not allow. Copy it again.") from None
+            raise refusal(self.name, error.response.status_code, error.response.headers, REMEDY) from None
         except httpx.RequestError as error:
             raise TransientError(describe(error)) from None
         except ValueError:
@@ -107,11 +105,10 @@ class Repo:
                 endpoint=self.options.endpoint,
             )
         except (OSError, RuntimeError, httpx.HTTPError) as error:
-            # hf_xet raises RuntimeError. Its messages and the hub's quote signed URLs.
-            reason = re.sub(r"\?\S+", "", describe(error))
+            # hf_xet raises RuntimeError.
             raise AccessError(
-                f"Cannot download {self.name}/{printable(path)} into {self._cache}: {reason}. Check the "
-                'network and the disk, or pass storage_options={"download": False} to do without the cache.'
+                f"Cannot download {self.name}/{printable(path)} into {self._cache}: {describe(error)}. "
+                'Check the network and the cache, or pass storage_options={"download": False} to bypass it.'
             ) from None
         return self._adopt(found)
 

@@ -1,11 +1,12 @@
 """Trying again, for a bounded time, after a failure that may pass."""
 
 import random
+import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from xbuf._core.errors import AccessError
+from xbuf._core.errors import AccessError, printable
 
 T = TypeVar("T")
 
@@ -24,8 +25,12 @@ class TransientError(Exception):
         self.pause = pause
 
 
-def is_transient(status: int) -> bool:
-    return status in (408, 429) or status >= 500
+def describe(error: BaseException) -> str:
+    """Return the cause of a client's error, without the credentials and query of any URL in it."""
+    # requests wraps its cause as an argument, and httpx by chaining.
+    while cause := error.__cause__ or next((e for e in error.args if isinstance(e, Exception)), None):
+        error = cause
+    return printable(re.sub(r"(?<=//)[^/\s]*@|\?\S+", "", str(error)).rstrip(".") or type(error).__name__)
 
 
 def retry(name: str, retries: int, attempt: Callable[[], T]) -> T:

@@ -1,91 +1,57 @@
-"""Files on an HTTP server."""
+"""`http://` and `https://` files and folders, through requests."""
 
+import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from xbuf._core.errors import AccessError, ArgumentError, printable
-from xbuf._files.remote.client import describe, httpx, plain_client, refusal
-from xbuf._files.remote.options import Options, WebOptions
-from xbuf._files.remote.ranges import RemoteFile, Reply, Version
-from xbuf._files.remote.retry import TransientError
+from xbuf._files.remote.options import WebOptions
+from xbuf._files.remote.protocol import HttpFile, Response, check_headers
+from xbuf._files.remote.ranges import CHUNK
+from xbuf._files.remote.retry import TransientError, describe
 from xbuf._files.source import Folder
 
-MAX_REDIRECTS = 10
+try:
+    import requests
+except ImportError as error:
+    raise AccessError("http:// and https:// need requests. Run: pip install 'xbuf[remote]'") from error
 
 
-class WebFile(RemoteFile):
-    """A URL. `headers` may hold secrets, so they go to the URL's own host and to no other."""
-
+class WebFile(HttpFile):
     remedy = 'Renew the signed URL, or pass storage_options={"headers": {"Authorization": ...}}.'
 
-    def __init__(self, name: str, url: str, headers: Mapping[str, str], options: Options) -> None:
-        self._url = self._target = httpx.URL(url)
-        self._headers, self._timeout = headers, options.timeout
-        super().__init__(name, options.retries)
-
-    def _client(self) -> httpx.Client:
-        return plain_client(os.getpid())
-
-    def _identify(self, size: int | None, headers: Mapping[str, str]) -> Version:
-        return Version(size, headers.get("etag"), headers.get("last-modified"))
+    def __init__(self, url: SplitResult, options: WebOptions) -> None:
+        self._timeout = options.timeout
+        super().__init__(_shown(url), url.geturl(), options.headers, options.retries)
 
     @contextmanager
-    def _get(self, span: range | None) -> Iterator[Reply]:
-        # Where the redirects end is remembered, which saves round trips and the hub's rate limit.
-        url = start = self._target
+    def _send(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
         try:
-            for _ in range(MAX_REDIRECTS):
-                with self._client().stream(
-                    "GET", url, headers=self._ask(url, span), timeout=self._timeout, follow_redirects=False
-                ) as response:
-                    if response.next_request:
-                        url = response.next_request.url
-                    elif response.is_error and start != self._url:
-                        # The target of a redirect is often signed, and expires.
-                        url = start = self._target = self._url
-                    else:
-                        reply = self._reply(response)
-                        self._target = url
-                        yield reply
-                        return
-        except httpx.LocalProtocolError:
-            # The library's message quotes the header, which may be a secret.
-            raise ArgumentError(
-                f"Cannot ask for {self.name}: a header or token has characters that HTTP does not allow. "
-                "Look for a stray line break in it."
+            with _session(os.getpid()).get(
+                url, headers=dict(headers), timeout=self._timeout, stream=True, allow_redirects=False
+            ) as response:
+                yield Response(response.status_code, response.headers, response.iter_content(CHUNK))
+        except requests.exceptions.SSLError as error:
+            if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+                raise TransientError(describe(error)) from None
+            raise AccessError(
+                f"Cannot read {self.name}: {describe(error)}. "
+                "For a private certificate authority, set REQUESTS_CA_BUNDLE."
             ) from None
-        except httpx.RequestError as error:
-            self._target = self._url
+        except requests.RequestException as error:
             raise TransientError(describe(error)) from None
-        raise AccessError(f"{self.name} redirects in a loop. Check the URL, and whether it needs a login.")
 
-    def _ask(self, url: httpx.URL, span: range | None) -> httpx.Headers:
-        at_home = (url.scheme, url.netloc) == (self._url.scheme, self._url.netloc)
-        headers = httpx.Headers(self._headers if at_home else {})
-        headers["Accept-Encoding"] = "identity"
-        if span:
-            headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
-        return headers
 
-    def _reply(self, response: httpx.Response) -> Reply:
-        status, headers = response.status_code, response.headers
-        # Lengths and ranges of a compressed reply count compressed bytes, and say nothing of the file.
-        plain = headers.get("content-encoding", "identity") == "identity"
-        if status == 200:
-            size = int(headers["content-length"]) if plain and "content-length" in headers else None
-            return Reply(self._identify(size, headers), None, response.iter_bytes())
-        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))
-        if status == 206 and plain and found:
-            first, last, size = map(int, found.groups())
-            return Reply(self._identify(size, headers), range(first, last + 1), response.iter_bytes())
-        if status in (206, 416) and "range" in response.request.headers:
-            # No usable range, as for an empty or a shrunken file. A request for the whole settles it.
-            return Reply(self._identify(None, headers), None, ())
-        raise refusal(self.name, response, self.remedy)
+@functools.cache
+def _session(process: int) -> requests.Session:
+    """Return this process's pool of connections; a forked worker must not share its parent's."""
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=4 * WebFile.concurrency))
+    return session
 
 
 class WebFolder(Folder):
@@ -106,8 +72,7 @@ class WebFolder(Folder):
         return WebFolder(self._inside(name + "/"), self._options, {})
 
     def source(self, name: str) -> WebFile:
-        url = self._inside(name)
-        return WebFile(_shown(url), url.geturl(), self._options.headers, self._options)
+        return WebFile(self._inside(name), self._options)
 
     def _inside(self, name: str) -> SplitResult:
         return self._url._replace(path=self._url.path + self._spelling.get(name, quote(name)))
@@ -120,11 +85,11 @@ def _shown(url: SplitResult) -> str:
 
 def locate(url: str, options: Mapping[str, Any]) -> tuple[WebFolder, str | None]:
     try:
-        parts, host = urlsplit(url), httpx.URL(url).host
-    except (ValueError, httpx.InvalidURL):
-        host = ""
-    if not host:
-        raise ArgumentError("The URL has no valid host and port. Write it as https://host/path.")
+        parts = urlsplit(url)
+        requests.Request("GET", url).prepare()
+    except ValueError:
+        raise ArgumentError("The URL has no valid host and port. Write it as https://host/path.") from None
     folder, _, spelt = parts.path.rpartition("/")
     name, settings = unquote(spelt), WebOptions.parse(parts.scheme, options)
+    check_headers(settings.headers)
     return WebFolder(parts._replace(path=folder + "/", fragment=""), settings, {name: spelt}), name or None
