@@ -8,7 +8,14 @@ from typing import Any
 from xbuf._core.errors import FormatError, printable
 from xbuf._files import limits
 
-_BRIEF = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an integer of thousands of digits.
+        return repr(x) if x.bit_length() <= 128 else "<a huge number>"
+
+
+_BRIEF = _Brief()
 _BRIEF.maxstring, _BRIEF.maxlevel = 200, 2
 
 

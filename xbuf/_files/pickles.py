@@ -184,7 +184,11 @@ def _global(module: Any, name: Any) -> Global:
 def _call(function: Any, args: Any) -> Node:
     if type(args) is not tuple:
         raise ValueError("the arguments of a call are not a tuple")
-    return Node(function.name if type(function) is Global else "builtins.object", args)
+    match function:
+        # The legacy format of PyTorch saves the class of a module together with its source code.
+        case Global(name) | Persistent(("module", Global(name), *_)):
+            return Node(name, args)
+    return Node("builtins.object", args)
 
 
 def _node(target: Any) -> Node:

@@ -2,7 +2,11 @@
 
 import json
 import math
-from typing import Any
+import re
+from collections import Counter
+from itertools import repeat
+from operator import add, itemgetter, sub
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -45,60 +49,90 @@ CODES: dict[np.dtype[Any], str] = {
 }
 """The code of each dtype that can be read and written."""
 
-_Kind = tuple[tuple[int, ...], np.dtype[Any], int, bool]
-"""A checked shape and dtype, the bytes that they take in the file, and whether those are packed."""
+_INTEGER = "[1-9][0-9]{0,18}+|0"
+_ROW = re.compile(
+    r'"([^"\\\x00-\x1f]*+)": ?\{("dtype": ?"[A-Z0-9_]++", ?"shape": ?\[[0-9, ]*+\]), ?'
+    rf'"data_offsets": ?\[({_INTEGER}), ?({_INTEGER})\]\}}'
+)
+
+
+class _Kind(NamedTuple):
+    """A dtype and a shape, checked once for all the tensors that have them."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    code: str
+
+
+class _Table(NamedTuple):
+    """A header by columns. Loops over those run in C, which counts with 100,000 tensors."""
+
+    metadata: Any
+    keys: list[str]
+    kinds: list[_Kind]
+    begins: list[int]
+    ends: list[int]
 
 
 def read_safetensors(cursor: Cursor) -> Header:
-    source = cursor.source
+    source, where = cursor.source, cursor.source.name
     length = int.from_bytes(cursor.take(8), "little")
-    limits.check(source.name, length, limits.HEADER_BYTES, "bytes of header")
-    table = parse_json(source.name, cursor.take(length))
-    if type(table) is not dict:
-        raise damaged(source.name, "its header is not a JSON object")
-    metadata = table.pop("__metadata__", None)
-    if metadata is None:
-        metadata = {}
+    limits.check(where, length, limits.HEADER_BYTES, "bytes of header")
+    data = cursor.take(length)
+    table = _split(where, data) or _parse(where, data)
+    metadata = {} if table.metadata is None else table.metadata
     if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
-        raise damaged(source.name, "its __metadata__ does not map strings to strings")
-    limits.check(source.name, len(table), limits.TENSORS, "tensors")
+        raise damaged(where, "its __metadata__ does not map strings to strings")
+    limits.check(where, len(table.keys), limits.TENSORS, "tensors")
     entries = _entries(source, cursor.position, table)
-    _annotate(source.name, entries, metadata)
+    _annotate(where, entries, metadata)
     return Header("safetensors", entries, metadata)
 
 
-def _entries(source: Source, start: int, table: dict[str, Any]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _split(where: str, data: bytes) -> _Table | None:
+    """Take apart a header that is laid out as the reference writes it, without an object per tensor."""
+    try:
+        pieces = _ROW.split(data.decode(), limits.TENSORS)
+        keys, texts = pieces[1::5], pieces[2::5]
+        if not keys or not {",", ", "}.issuperset(pieces[5:-1:5]) or "__metadata__" in keys:
+            return None
+        # The rows must close the outer object, in which only the metadata comes before them.
+        before = parse_json(where, f'{pieces[0]}"":0}}'.encode())
+        if pieces[-1].strip(" ") != "}" or before.keys() - {"__metadata__"} != {""}:
+            return None
+        kinds = {}
+        for text, key in dict(zip(texts, keys, strict=True)).items():
+            info = json.loads(f"{{{text}}}")
+            kinds[text] = _kind(where, key, info["dtype"], info["shape"])
+    except ValueError:
+        # `_parse` says what is wrong.
+        return None
+    begins, ends = list(map(int, pieces[3::5])), list(map(int, pieces[4::5]))
+    return _Table(before.get("__metadata__"), keys, list(map(kinds.__getitem__, texts)), begins, ends)
+
+
+def _parse(where: str, data: bytes) -> _Table:
+    header = parse_json(where, data)
+    if type(header) is not dict:
+        raise damaged(where, "its header is not a JSON object")
+    table = _Table(header.pop("__metadata__", None), list(header), [], [], [])
     kinds: dict[tuple[Any, ...], _Kind] = {}
-    # This loop is most of the time of opening a large model, and `Entry(...)` would add a Python call.
-    new = tuple.__new__
-    position, in_order = 0, True
-    for key, info in table.items():
+    for key, info in header.items():
         try:
             signature = (info["dtype"], *info["shape"])
             begin, end = info["data_offsets"]
             kind = kinds.get(signature)
         except (KeyError, TypeError, ValueError):
-            raise damaged(source.name, f"tensor {quote(key)} lacks a dtype, shape or data_offsets") from None
+            raise damaged(where, f"tensor {quote(key)} lacks a dtype, shape or data_offsets") from None
         if kind is None:
-            kind = kinds[signature] = _kind(source.name, key, info["dtype"], info["shape"])
-        shape, dtype, nbytes, packed = kind
-        if type(begin) is not int or type(end) is not int or end - begin != nbytes:
-            cause = f"tensor {quote(key)} takes {nbytes:,} bytes, but its range is {quote([begin, end])}"
-            raise damaged(source.name, cause)
-        if begin != position:
-            in_order = False
-        position = end
-        if packed:
-            entries[key] = _unpacked(source, key, info["dtype"], start + begin, kind)
-        else:
-            entries[key] = new(Entry, (source, start + begin, shape, dtype, None, None, None))
-    end = start + (position if in_order else _tiled_length(source.name, table))
-    if end > source.size:
-        raise truncated(source.name, source.size, end)
-    if end < source.size:
-        raise damaged(source.name, f"{source.size - end:,} bytes follow its last tensor")
-    return entries
+            kind = kinds[signature] = _kind(where, key, info["dtype"], info["shape"])
+        if type(begin) is not int or type(end) is not int:
+            raise damaged(where, f"tensor {quote(key)} has the range {quote([begin, end])}")
+        table.kinds.append(kind)
+        table.begins.append(begin)
+        table.ends.append(end)
+    return table
 
 
 def _kind(where: str, key: str, code: Any, sizes: Any) -> _Kind:
@@ -111,23 +145,50 @@ def _kind(where: str, key: str, code: Any, sizes: Any) -> _Kind:
     nbytes, spare = divmod(math.prod(shape) * _PACKED_BITS.get(code, 8 * dtype.itemsize), 8)
     if spare:
         raise damaged(where, f"tensor {quote(key)}, {code} of shape {shape}, does not fill whole bytes")
-    return shape, dtype, nbytes, code in _PACKED_BITS
+    return _Kind(shape, dtype, nbytes, code)
 
 
-def _unpacked(source: Source, key: str, code: str, offset: int, kind: _Kind) -> Entry:
-    shape, dtype, nbytes, _ = kind
+def _entries(source: Source, start: int, table: _Table) -> dict[str, Entry]:
+    _, keys, kinds, begins, ends = table
+    shapes, dtypes, lengths, codes = (list(map(itemgetter(field), kinds)) for field in range(4))
+    if list(map(sub, ends, begins)) != lengths:
+        at = next(at for at, length in enumerate(lengths) if ends[at] - begins[at] != length)
+        fault = f"takes {lengths[at]:,} bytes, but its range is {quote([begins[at], ends[at]])}"
+        raise damaged(source.name, f"tensor {quote(keys[at])} {fault}")
+    end = start + _tiled_length(source.name, table)
+    if end > source.size:
+        raise truncated(source.name, source.size, end)
+    if end < source.size:
+        raise damaged(source.name, f"{source.size - end:,} bytes follow its last tensor")
+
+    # `Entry(...)` would be a Python call for each tensor.
+    offsets, none = map(add, begins, repeat(start)), repeat(None)
+    rows = zip(repeat(source), offsets, shapes, dtypes, none, none, none)
+    entries = dict(zip(keys, map(tuple.__new__, repeat(Entry), rows), strict=True))
+    if len(entries) != len(keys):
+        raise damaged(source.name, f"it has the duplicate key {quote(Counter(keys).most_common(1)[0][0])}")
+    if not _PACKED_BITS.keys().isdisjoint(codes):
+        for key, kind, begin in zip(keys, kinds, begins, strict=True):
+            if kind.code in _PACKED_BITS:
+                entries[key] = _unpacked(source, key, start + begin, kind)
+    return entries
+
+
+def _unpacked(source: Source, key: str, offset: int, kind: _Kind) -> Entry:
+    shape, dtype, nbytes, code = kind
     if code == "F4":
         return Entry(nibbles(source, offset, nbytes), 0, shape, dtype)
     reason = f"is {code}, whose bit order is not defined. Leave it out, or save it in another dtype."
     return unreadable(source, key, shape, dtype, reason)
 
 
-def _tiled_length(where: str, table: dict[str, Any]) -> int:
+def _tiled_length(where: str, table: _Table) -> int:
     """Return the length of the data, which the ranges must cover once."""
+    if table.begins == [0, *table.ends[:-1]]:
+        return table.ends[-1]
     position = 0
-    for begin, end in sorted([info["data_offsets"] for info in table.values()]):
+    for begin, end, key in sorted(zip(table.begins, table.ends, table.keys, strict=True)):
         if begin != position:
-            key = next(key for key, info in table.items() if info["data_offsets"] == [begin, end])
             fault = "follows a hole in the data" if begin > position else "overlaps the bytes before it"
             raise damaged(where, f"tensor {quote(key)} {fault}")
         position = end
