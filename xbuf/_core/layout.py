@@ -50,7 +50,6 @@ class Layout(Indexable):
     Layout(Shape(column=3), strides=(-4,), offset=20, itemsize=4)
     """
 
-    __module__ = "xbuf"
 
     shape: Shape
     strides: tuple[int, ...]

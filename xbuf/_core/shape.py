@@ -24,7 +24,6 @@ class Shape(Views, tuple[int, ...]):
     (3, 2, True, False)
     """
 
-    __module__ = "xbuf"
 
     _tags: tuple[str | None, ...]
     _size: int

@@ -1,0 +1,123 @@
+"""What the buffers of all three homes have in common."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array, DType, DTypeLike
+from xbuf._core.errors import ArgumentError, ShapeError
+from xbuf._core.shape import Shape
+from xbuf._core.views import Indexable
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from xbuf._device.buffer import Buffer
+    from xbuf._device.sharding import Shard, Target
+    from xbuf._host.buffer import HostBuffer
+
+
+class AnyBuffer(Indexable):
+    """A shape and a dtype, with elements in a file, in host memory or on devices."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> DType: ...
+
+    def _astype(self, dtype: DType) -> Self:
+        raise NotImplementedError
+
+    def _bitcast(self, dtype: DType, shape: Shape) -> Self:
+        raise NotImplementedError
+
+    def to_host(self) -> HostBuffer:
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take when packed in host memory.
+
+        >>> xbuf.HostBuffer.zeros((2, 3), "bfloat16").nbytes
+        12
+        """
+        return self.size * self.dtype.itemsize
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Convert the values. Floats round to nearest even, and toward zero on their way to integers.
+
+        On the host and in lazy views, a value that the dtype cannot hold is an error; devices follow JAX.
+
+        >>> xbuf.HostBuffer([1.0, 500.0]).astype("float8_e4m3fn")
+        Traceback (most recent call last):
+        xbuf._core.errors.CastError: 500.0 does not fit float8_e4m3fn ...
+        """
+        return self._astype(dtypes.as_dtype(dtype))
+
+    def bitcast(self, dtype: DTypeLike) -> Self:
+        """Reinterpret the bits. The last axis rescales, and a byte is two 4-bit values, low nibble first.
+
+        >>> xbuf.HostBuffer.zeros({"row": 2, "column": 3}).bitcast("uint8")
+        HostBuffer(uint8[row=2, column=12])
+        """
+        new = dtypes.as_dtype(dtype)
+        if new == self.dtype:
+            return self._reshape(self.shape)
+        for each in (self.dtype, new):
+            if dtypes.kind(each) == "other" or dtypes.bits(each) == 6:
+                raise ArgumentError(f"Cannot bitcast {self.dtype} to {new}: {each} has no defined bits.")
+        if dtypes.kind(new) == "bool":
+            raise ArgumentError("Most bytes are no valid bool. Bitcast to uint8, then use astype.")
+        sizes = dtypes.bitcast_sizes(tuple(self.shape), self.dtype, new)
+        if sizes is None:
+            raise ShapeError(
+                f"Cannot bitcast {self!r} to {new}: the last axis must hold a whole number of "
+                f"{dtypes.bits(new)}-bit values, and of bytes. Reshape or slice it first."
+            )
+        return self._bitcast(new, Shape._of(sizes, self.tags))
+
+    def to_device(
+        self,
+        target: Target = None,
+        *,
+        mesh: Mesh | None = None,
+        shard: Shard = None,
+        dtype: DTypeLike = None,
+        memory: str | None = None,
+        copy: bool = True,
+    ) -> Buffer:
+        """Move the elements of this view, and no others, to a `Platform`, a JAX device or a sharding.
+
+        `mesh` and `shard` are as in `load`. `memory` is a JAX memory kind, such as "pinned_host". A later
+        write to the host never shows on the device, unless `copy=False`, which shares memory with CPU
+        devices or raises where it cannot.
+
+        >>> mesh = xbuf.Platform("cpu").mesh(model=4)
+        >>> xbuf.HostBuffer.arange(8, tag="embed").to_device(mesh=mesh, shard={"embed": "model"}).shards[0]
+        Buffer(int32[embed=2], cpu:0)
+        """
+        from xbuf._transfer.put import to_device
+
+        return to_device(self, target, mesh=mesh, shard=shard, dtype=dtype, memory=memory, copy=copy)
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ArgumentError(f"{self!r} is not in host memory, so NumPy cannot have it without a copy.")
+        return self.to_host().__array__(dtype)
+
+    def _details(self) -> list[str]:
+        """What `repr` shows after the dtype and the shape."""
+        return []
+
+    def _text(self, *more: Any) -> str:
+        parts = [f"{self.dtype}[{self.shape._text()}]", *self._details(), *more]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __repr__(self) -> str:
+        return self._text()
+
+    def __format__(self, spec: str) -> str:
+        return self.to_host().pretty(spec) if spec not in ("", "v") else repr(self)

@@ -1,0 +1,348 @@
+/* The vector kernel: reads from a file, strided and transposing copies, and the casts between float32
+ * and bfloat16, all with the GIL released. copying.py builds the tables, and does the same work in NumPy
+ * where this file was not compiled. */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <errno.h>
+#include <stdint.h>
+#include <string.h>
+#include <unistd.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* ---- 128-bit vectors ---- */
+
+typedef int32_t vec __attribute__((vector_size(16)));
+typedef uint32_t uvec __attribute__((vector_size(16)));
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#define ZIP_LOW(bits, a, b) (vec) _mm_unpacklo_epi##bits((__m128i)(a), (__m128i)(b))
+#define ZIP_HIGH(bits, a, b) (vec) _mm_unpackhi_epi##bits((__m128i)(a), (__m128i)(b))
+#define UPPER_HALVES(a, b) (vec) _mm_packs_epi32((__m128i)((a) >> 16), (__m128i)((b) >> 16))
+#define STREAM(to, v) _mm_stream_si128((__m128i *)(to), (__m128i)(v))
+#define FENCE() _mm_sfence()
+#elif defined(__aarch64__) && defined(__AARCH64EL__)
+#include <arm_neon.h>
+typedef uint8x16_t lanes8;
+typedef uint16x8_t lanes16;
+typedef uint32x4_t lanes32;
+#define ZIP_LOW(bits, a, b) (vec) vzip1q_u##bits((lanes##bits)(a), (lanes##bits)(b))
+#define ZIP_HIGH(bits, a, b) (vec) vzip2q_u##bits((lanes##bits)(a), (lanes##bits)(b))
+#define UPPER_HALVES(a, b) (vec) vuzp2q_u16((lanes16)(a), (lanes16)(b))
+#define STREAM(to, v) (*(vec *)(to) = (v)) /* These cores stream whole lines by themselves. */
+#define FENCE()
+#else
+#error "No vector kernel for this processor: xbuf uses NumPy instead."
+#endif
+
+enum { VECTOR = 16, LINE = 64, MAX_LOOPS = 8 };
+
+/* ---- The tables ---- */
+
+typedef struct {
+    int64_t count, src_step, dst_step;
+} Loop;
+
+/* A strided copy, in bytes, outermost loop first. Elements of `from` bytes become elements of `to` bytes:
+ * 4 to 2 is float32 to bfloat16, 2 to 4 the reverse, and equal sizes are copied as they are. */
+typedef struct {
+    int64_t from, to, depth;
+    Loop loops[MAX_LOOPS];
+} Form;
+
+/* First read `rows` runs of `length` bytes, `pitch` apart in the file, one after another into the scratch.
+ * Then copy from `src` in the scratch to `dst` in `outs[out]`. With no form, read straight to `dst`. */
+typedef struct {
+    int64_t offset, length, rows, pitch, form, out, dst, src;
+} Step;
+
+/* ---- Elements. Callers pass `from` and `to` as constants, so each pair compiles to its own code. ---- */
+
+/* The least float32 magnitude that rounds to infinity. NaNs lie above it too. */
+#define TOO_LARGE 0x7f7f8000
+
+/* Returns whether a finite value overflowed. */
+INLINE int move_one(char *dst, const char *src, int64_t from, int64_t to) {
+    uint32_t wide;
+    uint16_t half;
+    if (from == to) {
+        memcpy(dst, src, (size_t)to);
+        return 0;
+    }
+    if (from == 2) {
+        memcpy(&half, src, 2);
+        wide = (uint32_t)half << 16;
+        memcpy(dst, &wide, 4);
+        return 0;
+    }
+    memcpy(&wide, src, 4);
+    uint32_t magnitude = wide & 0x7fffffff;
+    half = (uint16_t)(magnitude > 0x7f800000 ? (wide >> 16 & 0x8000) | 0x7fc0 /* ml_dtypes' quiet NaN */
+                                             : (wide + 0x7fff + (wide >> 16 & 1)) >> 16);
+    memcpy(dst, &half, 2);
+    return magnitude >= TOO_LARGE && magnitude < 0x7f800000;
+}
+
+INLINE int move_each(char *dst, const char *src, Loop a, Loop b, int64_t from, int64_t to) {
+    int overflow = 0;
+    for (int64_t i = 0; i < a.count; i++)
+        for (int64_t j = 0; j < b.count; j++)
+            overflow |= move_one(dst + i * a.dst_step + j * b.dst_step, src + i * a.src_step + j * b.src_step,
+                                 from, to);
+    return overflow;
+}
+
+/* Load one vector of converted elements. Values near or past the end of the range set lanes of `special`,
+ * and the caller then does that stretch again with move_each. */
+INLINE vec load(const char *src, int from, int to, vec *special) {
+    vec v[2] = {{0}, {0}};
+    if (from == to) {
+        memcpy(&v[0], src, VECTOR);
+        return v[0];
+    }
+    if (from == 2) {
+        memcpy(&v[0], src, VECTOR / 2);
+        return ZIP_LOW(16, v[1], v[0]);
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        memcpy(&v[i], src + i * VECTOR, VECTOR);
+        *special |= (v[i] & 0x7fffffff) > TOO_LARGE - 1;
+        v[i] = (vec)((uvec)v[i] + 0x7fff + ((uvec)v[i] >> 16 & 1));
+    }
+    return UPPER_HALVES(v[0], v[1]);
+}
+
+INLINE int any(vec v) { return v[0] | v[1] | v[2] | v[3]; }
+
+/* ---- Rows: `inner` is contiguous on both sides ---- */
+
+INLINE int move_rows(char *dst, const char *src, Loop outer, Loop inner, int from, int to) {
+    const Loop once = {1, 0, 0};
+    int overflow = 0;
+    for (int64_t row = 0; row < outer.count; row++) {
+        char *d = dst + row * outer.dst_step;
+        const char *s = src + row * outer.src_step;
+        if (from == to) {
+            memcpy(d, s, (size_t)(inner.count * to));
+            continue;
+        }
+        vec special = {0};
+        int64_t at = 0;
+        for (; at + VECTOR / to <= inner.count; at += VECTOR / to) {
+            vec v = load(s + at * from, from, to, &special);
+            memcpy(d + at * to, &v, VECTOR);
+        }
+        if (any(special)) at = 0;
+        overflow |= move_each(d + at * to, s + at * from, once, (Loop){inner.count - at, from, to}, from, to);
+    }
+    return overflow;
+}
+
+/* ---- Transposes: `rows` is contiguous in the destination, `columns` in the source ---- */
+
+/* Transpose a square of one vector a side. Interleaving the first half of the vectors with the second
+ * moves one bit from the row index to the column index, so log2(side) rounds swap the two. */
+INLINE void square(char *dst, int64_t dst_step, const char *src, int64_t src_step, int from, int to,
+                   vec *special) {
+    const int side = VECTOR / to, rounds = to == 1 ? 4 : to == 2 ? 3 : 2;
+    vec v[VECTOR], zipped[VECTOR];
+    UNROLL for (int i = 0; i < side; i++) v[i] = load(src + i * src_step, from, to, special);
+    UNROLL for (int round = 0; round < rounds; round++) {
+        UNROLL for (int i = 0; i < side / 2; i++) {
+            vec a = v[i], b = v[i + side / 2];
+            zipped[2 * i] = to == 1 ? ZIP_LOW(8, a, b) : to == 2 ? ZIP_LOW(16, a, b) : ZIP_LOW(32, a, b);
+            zipped[2 * i + 1] = to == 1 ? ZIP_HIGH(8, a, b) : to == 2 ? ZIP_HIGH(16, a, b) : ZIP_HIGH(32, a, b);
+        }
+        UNROLL for (int i = 0; i < side; i++) v[i] = zipped[i];
+    }
+    UNROLL for (int i = 0; i < side; i++) memcpy(dst + i * dst_step, &v[i], VECTOR);
+}
+
+/* Transpose a tile of one cache line a side. Going through a small buffer touches each line of the source
+ * and of the destination once, so strides that are powers of two do not evict them from the cache. */
+INLINE void tile(char *dst, int64_t dst_step, const char *src, int64_t src_step, int from, int to, int stream,
+                 vec *special) {
+    const int side = LINE / to, lanes = VECTOR / to;
+    vec lines[LINE][LINE / VECTOR] __attribute__((aligned(LINE)));
+    for (int row = 0; row < side; row += lanes)
+        for (int column = 0; column < side; column += lanes)
+            square((char *)&lines[column][row / lanes], LINE, src + row * src_step + column * from, src_step,
+                   from, to, special);
+    if (stream && ((uintptr_t)dst | (uintptr_t)dst_step) % LINE == 0)
+        for (int line = 0; line < side; line++) {
+            UNROLL for (int i = 0; i < LINE / VECTOR; i++)
+                STREAM(dst + line * dst_step + i * VECTOR, lines[line][i]);
+        }
+    else
+        for (int line = 0; line < side; line++) memcpy(dst + line * dst_step, lines[line], LINE);
+}
+
+INLINE int transpose(char *dst, const char *src, Loop rows, Loop columns, int from, int to, int stream) {
+    int64_t least = rows.count < columns.count ? rows.count : columns.count;
+    if (least < VECTOR / to) return move_each(dst, src, columns, rows, from, to);
+    const int64_t side = least < LINE / to ? VECTOR / to : LINE / to;
+    int overflow = 0;
+    for (int64_t j = 0; j < columns.count; j += side)
+        for (int64_t i = 0; i < rows.count; i += side) {
+            /* A ragged edge steps back, and writes some elements twice. */
+            int64_t row = i + side > rows.count ? rows.count - side : i;
+            int64_t column = j + side > columns.count ? columns.count - side : j;
+            char *d = dst + column * columns.dst_step + row * to;
+            const char *s = src + row * rows.src_step + column * from;
+            vec special = {0};
+            if (side == LINE / to)
+                tile(d, columns.dst_step, s, rows.src_step, from, to, stream, &special);
+            else
+                square(d, columns.dst_step, s, rows.src_step, from, to, &special);
+            if (from > to && any(special))
+                overflow |= move_each(d, s, (Loop){side, from, columns.dst_step}, (Loop){side, rows.src_step, to},
+                                      from, to);
+        }
+    return overflow;
+}
+
+/* ---- Whole forms ---- */
+
+INLINE int plane_of(char *dst, const char *src, Loop outer, Loop inner, int from, int to, int stream) {
+    if (inner.src_step == from && inner.dst_step == to) return move_rows(dst, src, outer, inner, from, to);
+    if (inner.src_step == from && outer.dst_step == to && to <= 4)
+        return transpose(dst, src, outer, inner, from, to, stream);
+    if (outer.dst_step == to) return move_each(dst, src, inner, outer, from, to);
+    return move_each(dst, src, outer, inner, from, to);
+}
+
+static int plane(char *dst, const char *src, Loop outer, Loop inner, const Form *form, int stream) {
+    if (form->from < form->to) return plane_of(dst, src, outer, inner, 2, 4, stream);
+    if (form->from > form->to) return plane_of(dst, src, outer, inner, 4, 2, stream);
+    switch (form->to) {
+        case 1: return plane_of(dst, src, outer, inner, 1, 1, stream);
+        case 2: return plane_of(dst, src, outer, inner, 2, 2, stream);
+        case 4: return plane_of(dst, src, outer, inner, 4, 4, stream);
+        case 8: return plane_of(dst, src, outer, inner, 8, 8, stream);
+        default: return plane_of(dst, src, outer, inner, 16, 16, stream);
+    }
+}
+
+/* The last two loops make a plane; the others repeat it. */
+static int copy(char *dst, const char *src, const Form *form, int64_t at, int stream) {
+    const Loop *loop = &form->loops[at];
+    if (form->depth - at == 2) return plane(dst, src, loop[0], loop[1], form, stream);
+    int overflow = 0;
+    for (int64_t i = 0; i < loop->count; i++)
+        overflow |= copy(dst + i * loop->dst_step, src + i * loop->src_step, form, at + 1, stream);
+    return overflow;
+}
+
+/* ---- Bounds ---- */
+
+static int inside(int64_t start, const Form *form, int of_dst, int64_t size) {
+    __int128 low = start, high = (__int128)start + (of_dst ? form->to : form->from);
+    for (int64_t at = 0; at < form->depth && low >= 0 && high <= size; at++) {
+        const Loop *loop = &form->loops[at];
+        if (loop->count < 1) return 0;
+        __int128 reach = (__int128)(loop->count - 1) * (of_dst ? loop->dst_step : loop->src_step);
+        *(reach < 0 ? &low : &high) += reach;
+    }
+    return low >= 0 && high <= size;
+}
+
+static int valid(const Step *step, const Form *forms, int64_t form_count, const Py_buffer *scratch,
+                 const Py_buffer *out) {
+    if (step->offset < 0 || step->length < 0 || step->rows < 0 || step->pitch < 0) return 0;
+    if (step->offset + (__int128)step->rows * step->pitch + step->length > INT64_MAX) return 0;
+    __int128 reading = (__int128)step->rows * step->length;
+    if (step->form < 0) return step->dst >= 0 && step->dst + reading <= out->len;
+    if (step->form >= form_count || reading > (scratch->readonly ? 0 : scratch->len)) return 0;
+    const Form *form = &forms[step->form];
+    int64_t from = form->from, to = form->to;
+    int known = from == to ? to > 0 && to <= 16 && !(to & (to - 1)) : (from == 2 && to == 4) || (from == 4 && to == 2);
+    return known && form->depth >= 2 && form->depth <= MAX_LOOPS && inside(step->src, form, 0, scratch->len) &&
+           inside(step->dst, form, 1, out->len);
+}
+
+/* ---- Running the steps ---- */
+
+enum { END_OF_FILE = -1 };
+
+/* Returns 0, an errno or END_OF_FILE. */
+static int read_rows(int fd, char *into, const Step *step) {
+    for (int64_t row = 0; row < step->rows; row++)
+        for (int64_t done = 0; done < step->length;) {
+            ssize_t count = pread(fd, into + row * step->length + done, (size_t)(step->length - done),
+                                  step->offset + row * step->pitch + done);
+            if (count == 0) return END_OF_FILE;
+            if (count < 0 && errno != EINTR) return errno;
+            if (count > 0) done += count;
+        }
+    return 0;
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    (void)module;
+    int fd, stream, error = 0;
+    PyObject *outs, *result = NULL;
+    Py_buffer scratch, form_table, step_table;
+    if (!PyArg_ParseTuple(args, "iy*Oy*y*p", &fd, &scratch, &outs, &form_table, &step_table, &stream)) return NULL;
+    const Form *forms = form_table.buf;
+    const Step *steps = step_table.buf;
+    Py_ssize_t count = step_table.len / (Py_ssize_t)sizeof(Step), held = 0, overflow = -1;
+    Py_buffer *out = PyMem_Calloc((size_t)count + 1, sizeof(Py_buffer));
+    if (!out) {
+        PyErr_NoMemory();
+        goto done;
+    }
+    if (((uintptr_t)forms | (uintptr_t)steps) % 8 || step_table.len % (Py_ssize_t)sizeof(Step)) {
+        PyErr_SetString(PyExc_ValueError, "The tables must be whole rows of int64.");
+        goto done;
+    }
+    while (held < count) {
+        PyObject *array = PySequence_GetItem(outs, (Py_ssize_t)steps[held].out);
+        int failed = !array || PyObject_GetBuffer(array, &out[held], PyBUF_WRITABLE) < 0;
+        Py_XDECREF(array);
+        if (failed) goto done;
+        held++;
+        if (!valid(&steps[held - 1], forms, form_table.len / (Py_ssize_t)sizeof(Form), &scratch, &out[held - 1])) {
+            PyErr_Format(PyExc_ValueError, "Step %zd is out of bounds.", held - 1);
+            goto done;
+        }
+    }
+
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; at < count && !error && overflow < 0; at++) {
+        const Step *step = &steps[at];
+        char *dst = (char *)out[at].buf + step->dst;
+        error = read_rows(fd, step->form < 0 ? dst : scratch.buf, step);
+        if (!error && step->form >= 0 && copy(dst, (char *)scratch.buf + step->src, &forms[step->form], 0, stream))
+            overflow = at;
+    }
+    FENCE();
+    Py_END_ALLOW_THREADS
+
+    if (error == END_OF_FILE) {
+        PyErr_SetNone(PyExc_EOFError);
+    } else if (error) {
+        errno = error;
+        PyErr_SetFromErrno(PyExc_OSError);
+    } else {
+        result = PyLong_FromSsize_t(overflow);
+    }
+done:
+    while (held) PyBuffer_Release(&out[--held]);
+    PyMem_Free(out);
+    PyBuffer_Release(&scratch);
+    PyBuffer_Release(&form_table);
+    PyBuffer_Release(&step_table);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"run", run, METH_VARARGS, "Run steps. Return the number of the step at which a cast overflowed, or -1."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&definition); }

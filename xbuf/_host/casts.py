@@ -1,0 +1,136 @@
+"""Conversions between dtypes that refuse to lose a value's magnitude, and the packing of narrow types."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array, DType
+from xbuf._core.errors import ArgumentError, CastError
+
+
+def convert(values: Array, dtype: DType) -> Array:
+    """Return the values in another dtype, or raise a `CastError` that shows one that does not fit."""
+    if values.dtype == dtype:
+        return values
+    if "other" in (dtypes.kind(values.dtype), dtypes.kind(dtype)):
+        return _convert_other(values, dtype)
+    if dtypes.native(values.dtype) == dtypes.native(dtype):
+        return values.byteswap().view(dtype)
+    with np.errstate(all="ignore"):
+        if always_fits(values.dtype, dtype) and np.can_cast(values.dtype, dtype):
+            return values.astype(dtype)
+        wide = _widen(values, dtype)
+        if wide.dtype.kind == "c" and dtypes.kind(dtype) not in ("complex", "bool"):
+            _refuse(wide, wide.imag != 0, dtype)
+            wide = wide.real
+        if dtypes.kind(dtype) == "int":
+            _check_integers(wide, dtype)
+            return (wide.astype(np.int8) if dtypes.is_extended(dtype) else wide).astype(dtype)
+        result = wide.astype(dtype)
+        if not always_fits(values.dtype, dtype):
+            _check_floats(wide, result)
+        return result
+
+
+@cache
+def always_fits(source: DType, target: DType) -> bool:
+    """Return whether `convert` accepts every value of the source dtype."""
+    kinds = dtypes.kind(source), dtypes.kind(target)
+    if source == target or "other" in kinds:
+        return source == target
+    if kinds[1] == "bool":
+        return True
+    if kinds in (("float", "int"), ("complex", "int"), ("complex", "float")):
+        return False
+    # Of the floats under 16 bits, some lack infinity, NaN, a sign or zero.
+    (low, high), (least, most) = _range(source), _range(target)
+    return least <= low and high <= most and (kinds[1] == "int" or target.itemsize > 1)
+
+
+def _range(dtype: DType) -> tuple[float, float]:
+    if dtypes.kind(dtype) in ("bool", "int"):
+        return dtypes.int_range(dtype) if dtypes.kind(dtype) == "int" else (0, 1)
+    info = dtypes.float_info(dtype)
+    return float(info.min), float(info.max)
+
+
+def _widen(values: Array, target: DType) -> Array:
+    """Return the same values in a dtype that NumPy computes with quickly, and that converts to any other."""
+    kind = dtypes.kind(values.dtype)
+    if dtypes.is_extended(values.dtype) or values.dtype == np.float16:
+        return values.astype({"int": np.int8, "float": np.float32, "complex": np.complex64}[kind])
+    if kind == "int" and dtypes.is_extended(target) and dtypes.kind(target) != "int":
+        return values.astype(np.float64)  # Through float32 they would be rounded twice.
+    return values.astype(dtypes.native(values.dtype), copy=False)
+
+
+def _check_integers(wide: Array, dtype: DType) -> None:
+    least, most = dtypes.int_range(dtype)
+    # Python compares integers with floats exactly, which NumPy does not.
+    for value in (wide.min().item(), wide.max().item()) if wide.size else ():
+        if not (math.isfinite(value) and least <= int(value) <= most):
+            raise _misfit(value, dtype)
+
+
+def _check_floats(wide: Array, result: Array) -> None:
+    least, most = _range(result.dtype)
+    if wide.dtype.kind != "c" and (not wide.size or (least <= wide.min() and wide.max() <= most)):
+        return
+    if dtypes.bits(result.dtype) < 8:
+        # These saturate instead of overflowing, and have no NaN.
+        info = dtypes.float_info(result.dtype)
+        half_step = 2.0 ** (math.floor(math.log2(most)) - info.nmant - 1)
+        _refuse(wide, ~(np.abs(wide) < most + half_step), result.dtype)
+        return
+    back = _widen(result, wide.dtype)
+    for before, after in ((wide.real, back.real), (wide.imag, back.imag)):
+        _refuse(wide, (np.isinf(before) != np.isinf(after)) | (np.isnan(before) != np.isnan(after)), result.dtype)
+
+
+def _refuse(values: Array, bad: Array, dtype: DType) -> None:
+    if bad.any():
+        raise _misfit(values[bad].flat[0], dtype)
+
+
+def _misfit(value: Any, dtype: DType) -> CastError:
+    least, most = _range(dtype)
+    limits = f"{least} to {most}" if dtypes.kind(dtype) == "int" else f"{least:.6g} to {most:.6g}"
+    return CastError(f"{value} does not fit {dtype} ({limits}). Use a wider dtype, or scale the values first.")
+
+
+def _convert_other(values: Array, dtype: DType) -> Array:
+    """Convert to or from strings, dates and objects, among which are Python's largest integers."""
+    try:
+        if dtype.kind in "SU":
+            text = (_widen(values, dtype) if dtypes.is_extended(values.dtype) else values).astype(dtype.kind)
+            if dtype.itemsize and (cut := text != text.astype(dtype)).any():
+                raise CastError(f"{text[cut].flat[0].item()!r} does not fit {dtype}. Use a longer dtype.")
+            return text.astype(dtype) if dtype.itemsize else text
+        if dtypes.kind(dtype) == "other":
+            return values.astype(dtype)
+        widest = {"int": "u8" if dtype.name == "uint64" else "i8", "complex": "c16"}.get(dtypes.kind(dtype), "f8")
+        return convert(values.astype(widest), dtype)
+    except CastError:
+        raise
+    except OverflowError as error:
+        raise CastError(f"A value does not fit {dtype}: {error}. Use a wider dtype.") from None
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"Cannot convert {values.dtype} to {dtype}: {error}.") from None
+
+
+def reinterpret(values: Array, dtype: DType) -> Array:
+    """Return the same bits as another dtype, rescaling the last axis. Narrow types fill a byte from below."""
+    old, new = dtypes.bits(values.dtype), dtypes.bits(dtype)
+    if old == new:
+        return values.view(dtype)
+    data: Array = np.ascontiguousarray(values).view(np.uint8)
+    if old < 8:
+        fields = [(data[..., at :: 8 // old] & (1 << old) - 1) << at * old for at in range(8 // old)]
+        data = np.bitwise_or.reduce(fields)
+    if new < 8:
+        fields = [data >> shift & (1 << new) - 1 for shift in range(0, 8, new)]
+        data = np.stack(fields, -1).reshape(*data.shape[:-1], data.shape[-1] * len(fields))
+    return data.view(dtype)

@@ -1,0 +1,139 @@
+"""Values as text: printed, saved and loaded."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array, DType
+from xbuf._core.errors import ArgumentError, CastError, FormatError, MissingFileError
+from xbuf._core.shape import Shape
+from xbuf._host import casts
+
+_EDGE = 4
+_BATCH = 1 << 16
+_VALUE = re.compile(r"""[^\s,;"'#]+""")
+_WIDEST = {"bool": "i8", "int": "i8", "float": "f8", "complex": "c16"}
+
+
+def pretty(array: Array, spec: str) -> str:
+    """Return the values in nested brackets, with the middle of long axes left out."""
+
+    def show(value: Any) -> str:
+        if isinstance(value, str | bytes):
+            return format(repr(value.item() if isinstance(value, np.generic) else value), spec)
+        return format(value.item() if isinstance(value, np.generic) else value, spec) if spec else str(value)
+
+    return np.array2string(array, 120, formatter={"all": show}, threshold=0, edgeitems=_EDGE, separator=", ")
+
+
+def save(array: Array, path: str | os.PathLike[str]) -> None:
+    """Write one value to a line, with the digits that bring it back exactly."""
+    if dtypes.kind(array.dtype) == "other":
+        for value in array.flat:
+            if not (isinstance(value, str) and _VALUE.fullmatch(value)):
+                raise ArgumentError(
+                    f"{value!r} would not come back from a text file, which holds numbers, and strings "
+                    "without spaces, quotes, commas, semicolons or '#'. Pickle the buffer instead."
+                )
+    with open(path, "w", encoding="utf-8") as file:
+        for start in range(0, array.size, _BATCH):
+            file.write("\n".join(_spell(array.flat[start : start + _BATCH])) + "\n")
+
+
+def _spell(values: Array) -> list[str]:
+    kind = dtypes.kind(values.dtype)
+    if kind in ("bool", "int"):
+        return [str(int(value)) for value in values.tolist()]
+    if kind == "other":
+        return list(values.tolist())
+    # Every value is exact as a double, which is also how each reader parses it.
+    wide = casts.convert(values, np.dtype(_WIDEST[kind])).tolist()
+    return ["-nan" if kind == "float" and x != x and math.copysign(1, x) < 0 else repr(x) for x in wide]
+
+
+def load(path: str | os.PathLike[str], shape: Shape, dtype: DType) -> Array:
+    """Return the values of a text file, which must be as many as the shape has."""
+    name = repr(os.fspath(path))
+    parts, count = [], 0
+    try:
+        for batch in _batches(path):
+            count += len(batch)
+            # Past the expected count the values only need counting, but a header line is still worth naming.
+            if count - len(batch) <= shape.size:
+                parts.append(_parse(batch, dtype, name))
+    except FileNotFoundError:
+        raise MissingFileError(f"{name} does not exist. Check the path.") from None
+    except UnicodeDecodeError:
+        raise FormatError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    if count != shape.size:
+        raise FormatError(
+            f"{name} holds {count} values, but {shape} needs {shape.size}. "
+            "Spaces, commas and semicolons all separate values."
+        )
+    return np.concatenate(parts).reshape(shape)
+
+
+def _batches(path: str | os.PathLike[str]) -> Iterator[list[tuple[int, str]]]:
+    batch: list[tuple[int, str]] = []
+    with open(path, encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            batch += [(number, word) for word in _VALUE.findall(line.partition("#")[0])]
+            if len(batch) >= _BATCH:
+                yield batch
+                batch = []
+    yield batch
+
+
+def _parse(batch: list[tuple[int, str]], dtype: DType, name: str) -> Array:
+    kind = dtypes.kind(dtype)
+    widest = "u8" if dtype.name == "uint64" else _WIDEST.get(kind, "U")
+    try:
+        return casts.convert(np.array([_PARSERS[kind](word) for _, word in batch], widest), dtype)
+    except (ValueError, ArithmeticError) as error:
+        if len(batch) == 1:
+            cause = "does not fit" if isinstance(error, CastError | OverflowError) else "is not a value of"
+            raise FormatError(
+                f"{name}, line {batch[0][0]}: {batch[0][1][:60]!r} {cause} {dtype}. "
+                "Correct it, start the line with '#', or load another dtype."
+            ) from None
+    half = len(batch) // 2
+    return np.concatenate([_parse(batch[:half], dtype, name), _parse(batch[half:], dtype, name)])
+
+
+def _integer(word: str) -> int:
+    """Parse "12", and also "12.0" and "1.2e1" as other programs write it."""
+    value = Decimal(word)
+    if value and value.adjusted() > 20:
+        raise OverflowError
+    if value != int(value):
+        raise ValueError
+    return int(value)
+
+
+def _boolean(word: str) -> int:
+    return (0, 1).index(word.lower() == "true" if word.lower() in ("true", "false") else _integer(word))
+
+
+def _finite_unless_said(parse: Callable[[str], complex]) -> Callable[[str], complex]:
+    def checked(word: str) -> complex:
+        value = parse(word)
+        if math.isinf(value.real) + math.isinf(value.imag) > word.lower().count("inf"):
+            raise OverflowError
+        return value
+
+    return checked
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "bool": _boolean,
+    "int": _integer,
+    "float": _finite_unless_said(float),
+    "complex": _finite_unless_said(lambda word: complex(word.replace("+-", "-"))),
+    "other": str,
+}

@@ -1,0 +1,76 @@
+"""Running jobs on threads, with a prompt stop."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Past this many, copies are bound by memory and more threads only queue for the GIL.
+_MOST_THREADS = 32
+
+
+@cache
+def cpu_count() -> int:
+    """Return how many threads are worth running: the CPUs that affinity and a container's quota allow."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # No cgroup, or a quota of "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return min(count, _MOST_THREADS)
+
+
+def for_each(
+    jobs: Sequence[T], work: Callable[[T], object], threads: int, tick: Callable[[], object] | None = None
+) -> None:
+    """Call `work` on each job, starting them in order on up to `threads` threads, the caller's among them.
+
+    `tick` runs on the caller's thread after each of its jobs. After an error or Ctrl-C no further job
+    starts, and the error is raised once those in hand have ended.
+    """
+    waiting = list(reversed(jobs))
+    errors: list[BaseException] = []
+
+    def drain(after: Callable[[], object] | None) -> None:
+        try:
+            while not errors:
+                try:
+                    job = waiting.pop()
+                except IndexError:
+                    return
+                work(job)
+                if after:
+                    after()
+        except BaseException as error:
+            errors.append(error)
+
+    workers = []
+    try:
+        for _ in range(min(threads, len(jobs)) - 1):
+            worker = threading.Thread(target=drain, args=(None,), name="xbuf", daemon=True)
+            worker.start()
+            workers.append(worker)
+        drain(tick)
+    finally:
+        waiting.clear()
+        for worker in workers:
+            worker.join()
+    try:
+        if errors:
+            raise errors[0]
+    finally:
+        errors.clear()  # The list and the traceback would otherwise keep each other, and the jobs, alive.
+
+
+def spread(jobs: Sequence[T], lanes: int) -> list[T]:
+    """Reorder jobs so that those running together are far apart, while each of `lanes` stretches stays in order.
+
+    Neighbouring jobs write to the same huge pages, and threads that fault on one together each clear it.
+    """
+    length = -(-len(jobs) // max(lanes, 1))
+    return [job for at in range(length) for job in jobs[at::length]]

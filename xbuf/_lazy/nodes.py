@@ -1,0 +1,250 @@
+"""The tree behind a lazy buffer.
+
+Every node stands for an array, addressed by counting its elements in row-major order. `Stored` and
+`Memory` hold elements, `Strided`, `Concat` and `Take` only move them, `Cast` converts them on their
+way out, and a `Computed` node has to be worked out in host memory, block by block.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array, DType
+from xbuf._core.errors import MissingKeyError, ShapeError
+from xbuf._core.layout import Layout, row_major
+from xbuf._core.nest import Box, box_sizes
+from xbuf._files.catalog import Catalog, Entry
+from xbuf._host import casts
+
+
+class Node:
+    def __init__(self, shape: Sequence[int], dtype: DType) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.size = math.prod(shape)
+
+    @cached_property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+
+class Contents:
+    """The catalog that a checkpoint's views read from, which saving over the checkpoint replaces."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+
+
+class Stored(Node):
+    """Tensors of one shape and dtype, stacked along leading axes; mostly just one."""
+
+    def __init__(self, contents: Contents, keys: Sequence[str], shape: Sequence[int], dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.contents = contents
+        self.keys = keys
+        self.tensor_size = self.size // len(keys)
+
+    def entries(self) -> list[Entry]:
+        entries = self.contents.catalog.entries
+        try:
+            return [entries[key] for key in self.keys]
+        except KeyError as error:
+            raise MissingKeyError(f"{error} is gone: it was dropped when the checkpoint was saved over.") from None
+
+
+class Memory(Node):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+
+class Zeros(Memory):
+    """Padding, which a save drops."""
+
+    def __init__(self, shape: Sequence[int], dtype: DType) -> None:
+        super().__init__(np.broadcast_to(np.zeros((), dtype), shape))
+
+
+class Strided(Node):
+    """A layout over the addresses of another node."""
+
+    def __init__(self, child: Node, layout: Layout) -> None:
+        super().__init__(layout.shape, child.dtype)
+        self.child = child
+        self.layout = layout
+
+
+class Cast(Node):
+    def __init__(self, child: Node, dtype: DType) -> None:
+        super().__init__(child.shape, dtype)
+        self.child = child
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Cast(node, dtype)
+
+
+class Concat(Node):
+    def __init__(self, children: Sequence[Node], axis: int) -> None:
+        self.starts = [0, *itertools.accumulate(child.shape[axis] for child in children)]
+        shape = children[0].shape
+        super().__init__((*shape[:axis], self.starts[-1], *shape[axis + 1 :]), children[0].dtype)
+        self.children = children
+        self.axis = axis
+
+
+class Take(Node):
+    def __init__(self, child: Node, axis: int, indices: Array) -> None:
+        super().__init__((*child.shape[:axis], len(indices), *child.shape[axis + 1 :]), child.dtype)
+        self.child = child
+        self.axis = axis
+        self.indices = indices
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """The first index, the step and the length of each evenly spaced stretch of the indices."""
+        runs: list[tuple[int, int, int]] = []
+        for index in self.indices.tolist():
+            first, step, length = runs[-1] if runs else (0, 0, 0)
+            if length == 1 or (length and index == first + step * length):
+                runs[-1] = first, (index - first) // length, length + 1
+            else:
+                runs.append((index, 0, 1))
+        return runs
+
+    @cached_property
+    def sliced(self) -> Concat:
+        """The same array as slices, joined."""
+        steps, before, after = row_major(self.child.shape), slice(self.axis), slice(self.axis + 1, None)
+        unit = steps[self.axis]
+        layouts = (
+            Layout((*self.shape[before], length, *self.shape[after]), (*steps[before], step * unit, *steps[after]), first * unit)
+            for first, step, length in self.runs
+        )
+        return Concat([Strided(self.child, layout) for layout in layouts], self.axis)
+
+
+class Computed(Node):
+    """A node that is worked out in blocks, which are whole along every axis that is not in `cut`."""
+
+    cut: tuple[int, ...]
+    block_limit = 1 << 20
+    """The elements of a block: many beside the cost of planning one, few beside the cache."""
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        """Return the blocks of other nodes that a block of this one is made from."""
+        raise NotImplementedError
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        raise NotImplementedError
+
+    def widen(self, box: Box) -> Box:
+        """Return the least block around a box."""
+        return tuple(box[axis] if axis in self.cut else (0, size) for axis, size in enumerate(self.shape))
+
+
+class Flat(Computed):
+    """Another node, staged in unbroken stretches, for views that would cut it into tiny pieces."""
+
+    cut = (0,)
+
+    def __init__(self, child: Node) -> None:
+        super().__init__((child.size,), child.dtype)
+        self.child = Strided(child, Layout(self.shape))
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.child, box)]
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        return operands[0]
+
+
+class Bitcast(Computed):
+    """The same bits as another dtype. The last axis holds the values that share the wider one's bits."""
+
+    def __init__(self, child: Node, dtype: DType) -> None:
+        old, new = dtypes.bits(child.dtype), dtypes.bits(dtype)
+        group = old if old == new else max(old, new, 8)
+        super().__init__((child.size * old // group, group // new), dtype)
+        self.child = Strided(child, Layout((self.shape[0], group // old)))
+        self.cut = (0,)
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.child, (box[0], (0, self.child.shape[1])))]
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        return casts.reinterpret(operands[0], self.dtype)
+
+
+class Map(Computed):
+    """A user's function of other nodes. `links[i]` takes each cut axis to operand `i`'s, where it has one."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        operands: Sequence[Node],
+        links: Sequence[dict[int, int]],
+        cut: tuple[int, ...],
+        inverse: Callable[..., Any] | None,
+        shape: Sequence[int],
+        dtype: DType,
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.fn, self.operands, self.links, self.cut, self.inverse = fn, operands, links, cut, inverse
+
+    @property
+    def name(self) -> str:
+        return f"map({getattr(self.fn, '__name__', type(self.fn).__name__)})"
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        needed = []
+        for operand, link in zip(self.operands, self.links, strict=True):
+            bounds = [(0, size) for size in operand.shape]
+            for mine, theirs in link.items():
+                bounds[theirs] = box[mine]
+            needed.append((operand, tuple(bounds)))
+        return needed
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        advice = "Pass map the shape= and dtype= of the result, or make the function return these."
+        return checked(self.fn(*operands), box, self.dtype, self.name, advice)
+
+
+def checked(result: Any, box: Box, dtype: DType, name: str, advice: str) -> Array:
+    """Return what a user's function gave, if it is the block that was expected."""
+    block = np.asarray(result)
+    if block.shape != box_sizes(box) or block.dtype != dtype:
+        raise ShapeError(
+            f"{name} returned {block.dtype}{list(block.shape)} where {dtype}{list(box_sizes(box))} "
+            f"was expected. {advice}"
+        )
+    return block
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """Yield a node and every node under it, once each."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        yield (node := waiting.pop())
+        children = [child for child in reversed(children_of(node)) if child not in seen]
+        seen.update(children)
+        waiting += dict.fromkeys(children)
+
+
+def children_of(node: Node) -> Sequence[Node]:
+    if isinstance(node, Concat | Map):
+        return node.children if isinstance(node, Concat) else node.operands
+    return [node.child] if isinstance(node, Strided | Cast | Take | Flat | Bitcast) else []
+
+
+def describe(node: Node) -> str:
+    """Name the tensors that a node reads, for messages."""
+    keys = list(dict.fromkeys(key for each in walk(node) if isinstance(each, Stored) for key in each.keys))
+    return (repr(keys[0]) if keys else "") + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
