@@ -53,6 +53,7 @@ PAST = {
     "pickle cycle": (torch_bytes(cycle()), "64 levels"),
     "pickle sharing": (torch_bytes([[0] * 2000] * 2000), "1,000,000 repeated values"),
     "pickle names": (torch_bytes({"k" * 10**6: [[]] * 200}), "100,000,000 bytes of names"),
+    "pickle ratio": (zip_bytes({"a/data.pkl": b"}" * 2_000_000}, zipfile.ZIP_DEFLATED), "a compressed"),
     "pickle memo": (torch_bytes(b"\x80\x02Nr\xff\xff\xff\x7f."), "memo"),
     "pickle length": (torch_bytes(b"\x80\x04\x8e" + struct.pack("<Q", 2**60) + b"."), "truncated"),
 }
@@ -68,6 +69,7 @@ TWO = {"a.npy": npy((1,)), "b.npy": npy((1,))}
 LOWERED = [
     ("TENSORS", 1, safetensors_bytes({"a": row("U8", [0], 0, 0), "b": row("U8", [0], 0, 0)})),
     ("TENSORS", 1, zip_bytes(TWO)),
+    ("TENSORS", 1, torch_bytes({"a": 1, "b": 2})),
     ("VALUES", 9, safetensors_bytes({"a": row("U8", [0], 0, 0) | {"extra": [[]] * 9}})),
     ("VALUES", 9, gguf_bytes([(b"k", 9, struct.pack("<IQ", 0, 9) + bytes(9))])),
     ("HEADER_BYTES", 600, gguf_bytes([(bytes([k]), 8, gguf_string(b"x" * 300)) for k in b"ab"])),

@@ -63,6 +63,8 @@ class Archive:
         """Return the whole of a small member."""
         info = self.infos[name]
         limits.check(self.source.name, info.file_size, limits.HEADER_BYTES, "bytes of header")
+        most = 1_000_000 + limits.PICKLE_RATIO * info.compress_size
+        limits.check(self.source.name, info.file_size, most, f"bytes from a compressed {quote(name)}")
         [member] = self.members([name], info.file_size)
         data = member.first(member.size)
         # torch writes 0 when its checksums are turned off.

@@ -10,8 +10,10 @@ TENSORS = 1_000_000
 FILES = 10_000
 VALUES = 10_000_000
 """The values in a GGUF file's metadata, and the containers in a JSON header."""
-PICKLE_STEPS = 20_000_000
+PICKLE_STEPS = 10_000_000
 """A tensor takes about 30."""
+PICKLE_RATIO = 50
+"""How far a compressed pickle may inflate, beyond its first megabyte. Real ones inflate about 5 times."""
 REPEATS = 1_000_000
 """The values that a pickle may gain by naming one container in several places."""
 NESTING = 64

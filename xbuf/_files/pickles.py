@@ -6,7 +6,7 @@ what the file asked for. Time and memory are linear in the length of the file.
 """
 
 import pickletools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
 from xbuf._core.errors import XbufError
@@ -42,8 +42,9 @@ class Node:
 
     name: str
     args: tuple[Any, ...] = ()
-    items: list[Any] = field(default_factory=list)
-    pairs: list[Any] = field(default_factory=list)
+    # One byte of pickle makes a node, so its lists are made only when they get an item.
+    items: list[Any] | tuple[()] = ()
+    pairs: list[Any] | tuple[()] = ()
     """Keys and values in turn."""
     state: Any = None
 
@@ -200,11 +201,21 @@ def _node(target: Any) -> Node:
 def _set_items(target: Any, pairs: list[Any]) -> None:
     if len(pairs) % 2:
         raise ValueError("a key has no value")
-    _node(target).pairs += pairs
+    node = _node(target)
+    node.pairs = _extended(node.pairs, pairs)
 
 
 def _append(target: Any, items: list[Any]) -> None:
-    (target if type(target) is list else _node(target).items).extend(items)
+    if type(target) is list:
+        target += items
+    else:
+        target.items = _extended(_node(target).items, items)
+
+
+def _extended(old: list[Any] | tuple[()], new: list[Any]) -> list[Any]:
+    items = old or []
+    items += new
+    return items
 
 
 class _File:

@@ -39,6 +39,7 @@ class _Walk:
 
     def visit(self, path: str | None, value: Any, depth: int) -> None:
         limits.check(self._where, depth, limits.NESTING, "levels of nesting")
+        limits.check(self._where, len(self.entries) + len(self.metadata) + 1, limits.TENSORS, "keys")
         if is_tensor(value):
             self._add("array" if path is None else path, value)
             return
@@ -58,7 +59,6 @@ class _Walk:
                 f"Two tensors of {self._where} have the same dotted key, {quote(key)}. "
                 "Rename one and save the file again."
             )
-        limits.check(self._where, len(self.entries) + 1, limits.TENSORS, "tensors")
         self.entries[key] = self._tensors.entry(key, value)
 
     def _children(self, value: Any) -> Iterable[tuple[str, Any]] | None:
