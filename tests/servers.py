@@ -14,6 +14,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -57,16 +58,19 @@ class Server:
     """A threaded keep-alive HTTP server, running from its creation. A subclass supplies `respond`.
 
     `latency` is added to each request, in seconds. `bandwidth` caps each connection, in bytes per second.
-    `log` holds the requests so far, and `bytes_sent` counts their bodies.
+    `tls` is an `ssl.SSLContext` for localhost. `log` holds the requests so far, and `bytes_sent` counts the
+    bodies of the replies.
     """
 
-    def __init__(self, *, latency=0.0, bandwidth=None):
+    def __init__(self, *, latency=0.0, bandwidth=None, tls=None):
         self.latency, self.bandwidth = latency, bandwidth
         self._lock, self._connections = threading.Lock(), set()
         self.reset()
         self._http = _Listener(("127.0.0.1", 0), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https://localhost' if tls else 'http://127.0.0.1'}:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def respond(self, request):
@@ -113,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle(self):
         self.owner = self.server.owner
         self.owner._connections.add(self.connection)
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
         self.owner._connections.discard(self.connection)
 

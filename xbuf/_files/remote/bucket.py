@@ -2,9 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from xbuf._core.errors import AccessError, ArgumentError, MissingFileError, printable
@@ -19,7 +20,7 @@ except ImportError as error:
     raise AccessError("s3:// and gs:// need obstore. Run: pip install 'xbuf[remote]'") from error
 
 if TYPE_CHECKING:
-    from obstore import GetOptions
+    from obstore import GetOptions, ListResult, ObjectMeta
 
 
 class BucketFile(RemoteFile):
@@ -51,22 +52,24 @@ class BucketFolder(Folder):
         self._store, self._root, self._prefix = store, root, prefix
         self.name = printable(f"{root}/{prefix}".rstrip("/"))
 
-    def files(self) -> list[str]:
+    @cached_property
+    def _listing(self) -> "ListResult[Sequence[ObjectMeta]]":
         with _explained(self.name):
-            keys = [item["path"] for item in self._store.list_with_delimiter(self._prefix)["objects"]]
+            return self._store.list_with_delimiter(self._prefix)
+
+    def files(self) -> list[str]:
+        keys = [item["path"] for item in self._listing["objects"]]
         # A console marks a folder with an empty object, which is listed under the folder's own name.
         return sorted(posixpath.basename(key) for key in keys if key != self._prefix)
 
     def folders(self) -> list[str]:
-        with _explained(self.name):
-            prefixes = self._store.list_with_delimiter(self._prefix)["common_prefixes"]
-        return sorted(map(posixpath.basename, prefixes))
+        return sorted(map(posixpath.basename, self._listing["common_prefixes"]))
 
     def folder(self, name: str) -> "BucketFolder":
         return BucketFolder(self._store, self._root, posixpath.join(self._prefix, name))
 
     def source(self, name: str) -> BucketFile:
-        key = posixpath.normpath(posixpath.join(self._prefix, name))
+        key = _checked(posixpath.normpath(posixpath.join(self._prefix, name)))
         return BucketFile(self._store, key, printable(f"{self._root}/{key}"))
 
 
@@ -84,6 +87,9 @@ def _explained(name: str) -> Iterator[None]:
             'or storage_options={"skip_signature": True} for a public bucket.'
         ) from None
     except exceptions.BaseError as error:
+        # A listing has no exception of its own for this.
+        if "<Code>NoSuchBucket<" in str(error):
+            raise _missing(name) from None
         raise AccessError(
             f"Cannot read {name}: {_summary(error)}. Check the bucket, its region and the credentials."
         ) from None
@@ -96,6 +102,12 @@ def _summary(error: Exception) -> str:
     return printable(re.sub(r" \w+://\S+", "", reason).rstrip(":. ") + (f" ({code[1]})" if code else ""))
 
 
+def _checked(key: str) -> str:
+    if re.search(r"//|(^|/)\.\.?(/|$)|[\0-\x1f\x7f]", key):
+        raise ArgumentError(f"{key!r} is not a valid key. Write it without //, . or .. and control codes.")
+    return key
+
+
 def _missing(name: str) -> MissingFileError:
     return MissingFileError(f"{name} does not exist. Check the bucket and the key.")
 
@@ -105,7 +117,7 @@ def locate(scheme: str, address: str, options: Mapping[str, Any]) -> tuple[Bucke
     bucket, _, path = address.partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket):
         raise ArgumentError(f"Write the URL as {scheme}://bucket/key, with credentials in storage_options.")
-    root, key, settings = f"{scheme}://{bucket}", path.strip("/"), dict(options)
+    root, key, settings = f"{scheme}://{bucket}", _checked(path.strip("/")), dict(options)
     patience = {
         "max_retries": settings.pop("retries", RETRIES),
         "retry_timeout": timedelta(seconds=PATIENCE),

@@ -29,9 +29,16 @@ class WebFile(HttpFile):
 
     @contextmanager
     def _send(self, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
+        # Without an `auth` of its own, requests lets ~/.netrc replace the user's header.
+        auth = (lambda request: request) if "authorization" in headers else None
         try:
             with _session(os.getpid()).get(
-                url, headers=dict(headers), timeout=self._timeout, stream=True, allow_redirects=False
+                url,
+                headers=dict(headers),
+                auth=auth,
+                timeout=self._timeout,
+                stream=True,
+                allow_redirects=False,
             ) as response:
                 yield Response(response.status_code, response.headers, response.iter_content(CHUNK))
         except requests.exceptions.SSLError as error:
