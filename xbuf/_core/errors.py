@@ -39,7 +39,8 @@ class ShapeError(XbufError, ValueError):
 class FormatError(XbufError, ValueError):
     """A file is damaged, has changed, is past a limit, or is no checkpoint.
 
-    >>> open("empty.safetensors", "w").close()
+    >>> from pathlib import Path
+    >>> Path("empty.safetensors").touch()
     >>> xbuf.open("empty.safetensors")
     Traceback (most recent call last):
     xbuf.FormatError: ...empty...

@@ -50,7 +50,6 @@ class Layout(Indexable):
     Layout(Shape(column=3), strides=(-4,), offset=20, itemsize=4)
     """
 
-
     shape: Shape
     strides: tuple[int, ...]
     offset: int
@@ -96,7 +95,9 @@ class Layout(Indexable):
         """
         if not self.in_bounds(index):
             raise OutOfRangeError(f"The index {index} is out of range for {self.shape}.")
-        return self.offset + sum(at * stride for at, stride in zip(self._coordinates(index), self.strides, strict=True))
+        return self.offset + sum(
+            at * stride for at, stride in zip(self._coordinates(index), self.strides, strict=True)
+        )
 
     def unravel(self, n: int) -> tuple[int, ...]:
         """Return the index of the `n`-th element in row-major order, whatever the strides.
@@ -106,7 +107,9 @@ class Layout(Indexable):
         """
         if not 0 <= rules.integer(n, "The element's number") < self.size:
             raise OutOfRangeError(f"Element {n} is out of range for {self.shape}, which has {self.size}.")
-        return tuple(int(n) // step % size for step, size in zip(row_major(self.shape), self.shape, strict=True))
+        return tuple(
+            int(n) // step % size for step, size in zip(row_major(self.shape), self.shape, strict=True)
+        )
 
     @property
     def _extent(self) -> tuple[int, int]:
@@ -172,7 +175,10 @@ class Layout(Indexable):
         return Layout(shape, strides[::-1], self.offset, self.itemsize)
 
     def _broadcast(self, shape: Shape) -> Layout:
-        strides = [stride if old == new else 0 for stride, old, new in zip(self.strides, self.shape, shape, strict=True)]
+        strides = [
+            stride if old == new else 0
+            for stride, old, new in zip(self.strides, self.shape, shape, strict=True)
+        ]
         return Layout(shape, strides, self.offset, self.itemsize)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -118,7 +118,9 @@ class Nest(NamedTuple):
         units = row_major([size for size, _ in axes])
 
         def place(address: int) -> int:
-            return sum(digit * stride for digit, (_, stride) in zip(digits(address, units), axes, strict=True))
+            return sum(
+                digit * stride for digit, (_, stride) in zip(digits(address, units), axes, strict=True)
+            )
 
         return [
             Nest.of(offset + place(nest.src), nest.dst, [(n, place(src), dst) for n, src, dst in nest.loops])
@@ -145,7 +147,9 @@ class Nest(NamedTuple):
             loop = steps.index(max(steps))
             count, step = self.loops[loop][0], steps[loop]
             others = last - first - (count - 1) * step
-            touched = range(max(0, -((first + others - start) // step)), min(count, -((first - stop) // step)))
+            touched = range(
+                max(0, -((first + others - start) // step)), min(count, -((first - stop) // step))
+            )
             inside = range(max(0, -((first - start) // step)), min(count, -((first + others - stop) // step)))
             if inside:
                 yield self.part(loop, inside.start, inside.stop)
@@ -178,12 +182,18 @@ class Nest(NamedTuple):
         src, dst = np.array([self.src]), np.array([self.dst])
         for count, src_step, dst_step in loops:
             turns = np.arange(count)
-            src, dst = np.add.outer(src, turns * src_step).ravel(), np.add.outer(dst, turns * dst_step).ravel()
+            src, dst = (
+                np.add.outer(src, turns * src_step).ravel(),
+                np.add.outer(dst, turns * dst_step).ravel(),
+            )
         return src, dst
 
     def source_view(self, flat: Array) -> Array:
         """Return the source elements in a flat array, with an axis for each loop."""
-        counts, steps = [count for count, _, _ in self.loops], [step * flat.itemsize for _, step, _ in self.loops]
+        counts, steps = (
+            [count for count, _, _ in self.loops],
+            [step * flat.itemsize for _, step, _ in self.loops],
+        )
         return np.ndarray(counts, flat.dtype, flat.view(np.uint8), self.src * flat.itemsize, steps)
 
 
@@ -210,7 +220,9 @@ def box_slices(box: Box) -> tuple[slice, ...]:
 
 def enclosing(boxes: Iterable[Box]) -> Box:
     """Return the least box around some boxes."""
-    return tuple((min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*boxes, strict=True))
+    return tuple(
+        (min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*boxes, strict=True)
+    )
 
 
 def block_sizes(sizes: Sequence[int], limit: int, axes: Iterable[int] | None = None) -> tuple[int, ...]:

@@ -148,7 +148,9 @@ def index(shape: Shape, key: Any) -> tuple[Key, Shape]:
         else:
             at = integer(item, "An index that is no slice, None or '...' (for a list, use take)")
             if not -size <= at < size:
-                raise OutOfRangeError(f"Index {at} is out of range for {shape._describe(position)} of {shape}.")
+                raise OutOfRangeError(
+                    f"Index {at} is out of range for {shape._describe(position)} of {shape}."
+                )
             checked.append(at % size)
     return (*checked, ...), _assemble(shape, axes)
 
@@ -170,11 +172,13 @@ def transpose(shape: Shape, axes: Axes | None) -> tuple[tuple[int, ...], Shape]:
         order[at:at] = rest
     elif rest:
         left_out = ", ".join(map(shape._describe, rest))
-        raise ShapeError(f"The order {axes!r} leaves out {left_out} of {shape}. Name every axis, or add '...'.")
+        raise ShapeError(
+            f"The order {axes!r} leaves out {left_out} of {shape}. Name every axis, or add '...'."
+        )
     return tuple(order), _assemble(shape, [_axes(shape)[position] for position in order])
 
 
-def _fill_in(sizes: list[int], total: int) -> list[int] | None:
+def fill_in(sizes: list[int], total: int) -> list[int] | None:
     """Return sizes that multiply to `total`, with a -1 worked out; `None` if there are none."""
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known:
@@ -185,7 +189,7 @@ def _fill_in(sizes: list[int], total: int) -> list[int] | None:
 def split(shape: Shape, axis: Axis, parts: Pairs) -> Shape:
     position = shape.axis(axis)
     asked = [(integer(size, f"The size of {tag!r}"), tag) for tag, size in parts]
-    sizes = _fill_in([size for size, _ in asked], shape[position])
+    sizes = fill_in([size for size, _ in asked], shape[position])
     if not sizes:
         raise ShapeError(
             f"Cannot split {shape._describe(position)} of {shape} into "
@@ -216,7 +220,7 @@ def merge(shape: Shape, groups: Pairs) -> Shape:
 
 def reshape(shape: Shape, to: ShapeLike) -> Shape:
     asked, tags = shape._parts(to)
-    sizes = _fill_in(list(asked), shape.size)
+    sizes = fill_in(list(asked), shape.size)
     if sizes is None:
         raise ShapeError(
             f"Cannot reshape {shape} to {to}: the sizes must multiply to {shape.size}, and one may be -1."
@@ -227,7 +231,9 @@ def reshape(shape: Shape, to: ShapeLike) -> Shape:
 def squeeze(shape: Shape, axis: Axis) -> Shape:
     position = shape.axis(axis)
     if shape[position] != 1:
-        raise ShapeError(f"Cannot squeeze {shape._describe(position)} of {shape}: its size is not 1. Use choose.")
+        raise ShapeError(
+            f"Cannot squeeze {shape._describe(position)} of {shape}: its size is not 1. Use choose."
+        )
     return choose(shape, [(position, 0)])[1]
 
 
@@ -248,7 +254,9 @@ def rearrange(shape: Shape, pattern: str, sizes: Pairs) -> tuple[Shape, tuple[in
     dots = any(group.label == "..." for group in left)
     skipped = len(shape) - len(left) + dots
     if skipped < 0 or (skipped and not dots):
-        raise ShapeError(f"The pattern {pattern!r} expects {len(left) - dots} axes, but {shape} has {len(shape)}.")
+        raise ShapeError(
+            f"The pattern {pattern!r} expects {len(left) - dots} axes, but {shape} has {len(shape)}."
+        )
 
     parts: list[tuple[int, str | None]] = []
     places: dict[str, range] = {}
@@ -265,7 +273,7 @@ def rearrange(shape: Shape, pattern: str, sizes: Pairs) -> tuple[Shape, tuple[in
                 f"The pattern {pattern!r} says {label!r} where {shape} has {tag!r}. "
                 "Call each axis by its tag, or rename it first."
             )
-        found = _fill_in([given.get(name, -1) for name in names], shape[position])
+        found = fill_in([given.get(name, -1) for name in names], shape[position])
         if found is None:
             known = " ".join(f"{name}={given.get(name, '?')}" for name in names)
             raise ShapeError(

@@ -24,7 +24,6 @@ class Shape(Views, tuple[int, ...]):
     (3, 2, True, False)
     """
 
-
     _tags: tuple[str | None, ...]
     _size: int
     _token: object
@@ -42,8 +41,12 @@ class Shape(Views, tuple[int, ...]):
         if isinstance(sizes, Shape):
             return tuple(sizes), sizes.tags
         if isinstance(sizes, Mapping):
-            return tuple(rules.integer(size, f"The size of {tag!r}") for tag, size in sizes.items()), tuple(sizes)
-        found = tuple(rules.integer(size, "A size") for size in (sizes if isinstance(sizes, Iterable) else [sizes]))
+            return tuple(rules.integer(size, f"The size of {tag!r}") for tag, size in sizes.items()), tuple(
+                sizes
+            )
+        found = tuple(
+            rules.integer(size, "A size") for size in (sizes if isinstance(sizes, Iterable) else [sizes])
+        )
         return found, (None,) * len(found)
 
     @staticmethod

@@ -34,7 +34,10 @@ def _remember(key: tuple[Any, ...], result: T) -> T:
 
 
 def _indexed(
-    rule: Callable[[Shape, rules.Pairs], tuple[Key, Shape]], shape: Shape, pairs: rules.Pairs, key: tuple[Any, ...] | None
+    rule: Callable[[Shape, rules.Pairs], tuple[Key, Shape]],
+    shape: Shape,
+    pairs: rules.Pairs,
+    key: tuple[Any, ...] | None,
 ) -> tuple[Key, Shape]:
     result = rule(shape, pairs)
     try:

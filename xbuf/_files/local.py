@@ -20,7 +20,7 @@ class LocalFile(Source):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.name = printable(str(self.path))
-        with self._explained():
+        with _explained(self.name):
             status = self.path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{self.name} is not a regular file. Name a checkpoint file or its folder.")
@@ -30,7 +30,7 @@ class LocalFile(Source):
     @contextmanager
     def descriptor(self) -> Iterator[int]:
         """Open the file for a run of reads, which count only if the block ends without an error."""
-        with self._explained():
+        with _explained(self.name):
             fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 self._check(os.fstat(fd))
@@ -46,7 +46,7 @@ class LocalFile(Source):
             read_fully(fd, offset, out)
 
     def prepare(self, nbytes: int) -> None:
-        with self._explained():
+        with _explained(self.name):
             self._check(self.path.stat())
 
     def _check(self, status: os.stat_result) -> None:
@@ -56,18 +56,17 @@ class LocalFile(Source):
     def _changed(self) -> FormatError:
         return FormatError(f"{self.name} has changed since it was opened. Open it again.")
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except XbufError:
-            raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise MissingFileError(
-                f"{self.name} does not exist. Check the path, or download the file again."
-            ) from None
-        except OSError as error:
-            raise AccessError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except XbufError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingFileError(f"{name} does not exist. Check the path, or download it again.") from None
+    except OSError as error:
+        raise AccessError(f"Cannot read {name}: {error.strerror}.") from error
 
 
 def read_fully(fd: int, offset: int, out: memoryview) -> None:
@@ -91,10 +90,12 @@ class LocalFolder(Folder):
         self.name = printable(str(self.path))
 
     def files(self) -> list[str]:
-        return sorted(entry.name for entry in self.path.iterdir() if not entry.is_dir())
+        with _explained(self.name):
+            return sorted(entry.name for entry in self.path.iterdir() if not entry.is_dir())
 
     def folders(self) -> list[str]:
-        return sorted(entry.name for entry in self.path.iterdir() if entry.is_dir())
+        with _explained(self.name):
+            return sorted(entry.name for entry in self.path.iterdir() if entry.is_dir())
 
     def folder(self, name: str) -> "LocalFolder":
         return LocalFolder(self.path / name)

@@ -1,10 +1,9 @@
 """From what a user names to a catalog."""
 
-import gc
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +14,7 @@ from xbuf._files.folders import choose
 from xbuf._files.joining import read_catalog
 from xbuf._files.local import LocalFolder
 from xbuf._files.source import Folder
+from xbuf._host.memory import collector_paused
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _REMOTE = ("hf", "http", "https", "s3", "gs")
@@ -28,7 +28,7 @@ def open_catalog(
 ) -> Catalog:
     """Read the headers of a file, a folder, an index, a hub repository or a URL."""
     folder, name = _locate(source, revision, storage_options)
-    with _collector_paused():
+    with collector_paused():
         return read_catalog(folder, choose(folder) if name is None else [name], is_folder=name is None)
 
 
@@ -66,16 +66,3 @@ def _local(text: str) -> tuple[Folder, str | None]:
                 hint = f" For a model on the Hugging Face hub, open 'hf://{text}'."
             raise MissingFileError(f"{printable(str(path))} does not exist.{hint or ' Check the path.'}")
     return LocalFolder(path.parent), path.name
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Headers make many small objects at once, each burst of which starts a scan that finds no garbage."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xbuf._core import dtypes, rules
+from xbuf._core import dtypes
 from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import Array, DType, DTypeLike
 from xbuf._core.errors import ArgumentError, CastError, ShapeError
@@ -78,7 +78,9 @@ class HostBuffer(AnyBuffer):
         self._storage, self._owner = None, False
 
     @staticmethod
-    def _over(array: Array, shape: Shape, storage: storages.Storage | None, owner: bool = False) -> HostBuffer:
+    def _over(
+        array: Array, shape: Shape, storage: storages.Storage | None, owner: bool = False
+    ) -> HostBuffer:
         buffer = _new(HostBuffer)
         buffer._array, buffer.shape, buffer._storage, buffer._owner = array, shape, storage, owner
         return buffer
@@ -87,7 +89,11 @@ class HostBuffer(AnyBuffer):
 
     @staticmethod
     def from_bytes(
-        data: Any, shape: ShapeLike, dtype: DTypeLike = "float32", strides: Sequence[int] | None = None, offset: int = 0
+        data: Any,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
     ) -> HostBuffer:
         r"""View raw memory. With neither `strides` nor `offset` (in bytes), its length must be exact.
 
@@ -106,10 +112,14 @@ class HostBuffer(AnyBuffer):
             )
         if low < 0 or high > block.size:
             raise ShapeError(f"{layout} reaches from byte {low} to {high}, outside the {block.size} given.")
-        return HostBuffer._over(np.ndarray(tuple(layout.shape), dtype, block, offset, layout.strides), layout.shape, None)
+        return HostBuffer._over(
+            np.ndarray(tuple(layout.shape), dtype, block, offset, layout.strides), layout.shape, None
+        )
 
     @staticmethod
-    def empty(shape: ShapeLike, dtype: DTypeLike = "float32", strides: Sequence[int] | None = None) -> HostBuffer:
+    def empty(
+        shape: ShapeLike, dtype: DTypeLike = "float32", strides: Sequence[int] | None = None
+    ) -> HostBuffer:
         """Allocate memory, aligned to 64 bytes, with undefined contents. `strides` are in bytes.
 
         >>> xbuf.HostBuffer.empty({"vocab": 4, "embed": 2}, "bfloat16").strides
@@ -118,7 +128,9 @@ class HostBuffer(AnyBuffer):
         return HostBuffer._allocate(shape, dtype, strides, zeroed=False)
 
     @staticmethod
-    def zeros(shape: ShapeLike, dtype: DTypeLike = "float32", strides: Sequence[int] | None = None) -> HostBuffer:
+    def zeros(
+        shape: ShapeLike, dtype: DTypeLike = "float32", strides: Sequence[int] | None = None
+    ) -> HostBuffer:
         """Allocate zeros.
 
         >>> xbuf.HostBuffer.zeros((2,), "int8").array
@@ -127,7 +139,9 @@ class HostBuffer(AnyBuffer):
         return HostBuffer._allocate(shape, dtype, strides, zeroed=True)
 
     @staticmethod
-    def _allocate(shape: ShapeLike, dtype: DTypeLike, strides: Sequence[int] | None, zeroed: bool) -> HostBuffer:
+    def _allocate(
+        shape: ShapeLike, dtype: DTypeLike, strides: Sequence[int] | None, zeroed: bool
+    ) -> HostBuffer:
         dtype = plain_dtype(dtypes.as_dtype(dtype))
         layout = Layout(shape, strides, 0, dtype.itemsize)
         low, high = layout._extent
@@ -163,7 +177,11 @@ class HostBuffer(AnyBuffer):
 
     @staticmethod
     def arange(
-        start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike = "int32", tag: str | None = None
+        start: float,
+        stop: float | None = None,
+        step: float = 1,
+        dtype: DTypeLike = "int32",
+        tag: str | None = None,
     ) -> HostBuffer:
         """Allocate evenly spaced values, from 0 if one bound is given. They must fit the dtype.
 
@@ -173,17 +191,21 @@ class HostBuffer(AnyBuffer):
         start, stop = (0, start) if stop is None else (start, stop)
         dtype = dtypes.as_dtype(dtype)
         if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-            raise ArgumentError(f"arange needs finite bounds and a step other than 0, not {start, stop, step}.")
+            raise ArgumentError(
+                f"arange needs finite bounds and a step other than 0, not {start, stop, step}."
+            )
         if start == int(start) and step == int(step):
             span = range(int(start), math.ceil(stop) if step > 0 else math.floor(stop), int(step))
             ends = [span[0], span[-1]] if span else [0]
             casts.convert(np.array(ends, object), dtype)
             # Unsigned arithmetic wraps, so it is exact whichever 64-bit type the values turn out to need.
             first, stride = np.uint64(span.start % 2**64), np.uint64(span.step % 2**64)
-            wide = "i8" if -(2**63) <= min(ends) and max(ends) < 2**63 else "u8" if min(ends) >= 0 else None
+            wide = "i8" if min(ends) >= -(2**63) and max(ends) < 2**63 else "u8" if min(ends) >= 0 else None
             if wide and max(ends) < 2**64:
                 return HostBuffer.generate(
-                    Shape._of((len(span),), (tag,)), lambda at: (at.view("u8") * stride + first).view(wide), dtype
+                    Shape._of((len(span),), (tag,)),
+                    lambda at: (at.view("u8") * stride + first).view(wide),
+                    dtype,
                 )
         elif dtypes.kind(dtype) in ("bool", "int"):
             raise CastError(f"Steps of {step} from {start} do not fit {dtype}. Pass dtype='float32'.")
@@ -301,9 +323,13 @@ class HostBuffer(AnyBuffer):
         array([1, 0, 0, 1], dtype=int8)
         """
         if dtype is not None and dtypes.as_dtype(dtype) != self.dtype:
-            raise ArgumentError(f"{self!r} does not hold {dtypes.as_dtype(dtype)}. Use astype or bitcast first.")
+            raise ArgumentError(
+                f"{self!r} does not hold {dtypes.as_dtype(dtype)}. Use astype or bitcast first."
+            )
         if not self.is_contiguous:
-            raise NeedsCopyError(f"{self!r} is not contiguous: its strides are {self.strides}. Call .copy() first.")
+            raise NeedsCopyError(
+                f"{self!r} is not contiguous: its strides are {self.strides}. Call .copy() first."
+            )
         return self._array.reshape(-1)
 
     def bytes(self) -> memoryview:
@@ -406,16 +432,19 @@ class HostBuffer(AnyBuffer):
         [[1, 1, 1],
          [2, 2, 2]]
         """
-        if not self._array.flags.writeable:
-            raise ArgumentError(f"{self!r} is read-only. Write to a .copy() of it.")
-        source = as_host(other)
+        out, source = self._writable(), as_host(other)
         source.shape._spread_over(self.shape)
         converts_once = source.dtype != self.dtype and source.size < self.size
         may_fail = not casts.always_fits(source.dtype, self.dtype)
         if may_fail or converts_once or np.may_share_memory(source._array, self._array):
             source = source._astype(self.dtype)
-        copying.copy_into(self._array, source._spread_over(self.shape)._array)
+        copying.copy_into(out, source._spread_over(self.shape)._array)
         return self
+
+    def _writable(self) -> Array:
+        if not self._array.flags.writeable:
+            raise ArgumentError(f"{self!r} is read-only. Write to a .copy() of it.")
+        return self._array
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].assign(value)
@@ -429,7 +458,9 @@ class HostBuffer(AnyBuffer):
         Storage(24)
         """
         if not (self._owner and self._storage):
-            raise ArgumentError(f"{self!r} borrows its memory, so it cannot be resized. Resize a .copy() of it.")
+            raise ArgumentError(
+                f"{self!r} borrows its memory, so it cannot be resized. Resize a .copy() of it."
+            )
         resized = self._storage.ensure(Shape(shape).size * self.dtype.itemsize).view(shape, self.dtype)
         self._array, self.shape = resized._array, resized.shape
         return self

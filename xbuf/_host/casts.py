@@ -87,7 +87,9 @@ def _check_floats(wide: Array, result: Array) -> None:
         return
     back = _widen(result, wide.dtype)
     for before, after in ((wide.real, back.real), (wide.imag, back.imag)):
-        _refuse(wide, (np.isinf(before) != np.isinf(after)) | (np.isnan(before) != np.isnan(after)), result.dtype)
+        _refuse(
+            wide, (np.isinf(before) != np.isinf(after)) | (np.isnan(before) != np.isnan(after)), result.dtype
+        )
 
 
 def _refuse(values: Array, bad: Array, dtype: DType) -> None:
@@ -98,7 +100,9 @@ def _refuse(values: Array, bad: Array, dtype: DType) -> None:
 def _misfit(value: Any, dtype: DType) -> CastError:
     least, most = _range(dtype)
     limits = f"{least} to {most}" if dtypes.kind(dtype) == "int" else f"{least:.6g} to {most:.6g}"
-    return CastError(f"{value} does not fit {dtype} ({limits}). Use a wider dtype, or scale the values first.")
+    return CastError(
+        f"{value} does not fit {dtype} ({limits}). Use a wider dtype, or scale the values first."
+    )
 
 
 def _convert_other(values: Array, dtype: DType) -> Array:
@@ -111,7 +115,9 @@ def _convert_other(values: Array, dtype: DType) -> Array:
             return text.astype(dtype) if dtype.itemsize else text
         if dtypes.kind(dtype) == "other":
             return values.astype(dtype)
-        widest = {"int": "u8" if dtype.name == "uint64" else "i8", "complex": "c16"}.get(dtypes.kind(dtype), "f8")
+        widest = {"int": "u8" if dtype.name == "uint64" else "i8", "complex": "c16"}.get(
+            dtypes.kind(dtype), "f8"
+        )
         return convert(values.astype(widest), dtype)
     except CastError:
         raise

@@ -88,7 +88,9 @@ class StepError(Exception):
 def _encode(form: Form) -> tuple[int, ...]:
     """Return a form as the kernel takes it, or zeros if the kernel does not know it."""
     same = len(form.dtypes) == 1 and form.dtypes[0].itemsize in (1, 2, 4, 8, 16)
-    if len(form.loops) > _MAX_LOOPS or not (same or form.dtypes in ((FLOAT32, BFLOAT16), (BFLOAT16, FLOAT32))):
+    if len(form.loops) > _MAX_LOOPS or not (
+        same or form.dtypes in ((FLOAT32, BFLOAT16), (BFLOAT16, FLOAT32))
+    ):
         return (0,) * (3 + 3 * _MAX_LOOPS)
     loops = list(form.loops)
     if form.across is not None:

@@ -14,6 +14,7 @@ from xbuf._core.errors import ArgumentError, OutOfRangeError, ShapeError
 from xbuf._core.layout import Layout, NeedsCopyError
 from xbuf._core.rules import Axes, Axis, Key, ShapeLike
 from xbuf._core.shape import Shape
+from xbuf._host import copying
 from xbuf._host.buffer import HostBuffer, plain_dtype
 from xbuf._lazy import nodes, schedule
 from xbuf._lazy.nodes import Node
@@ -67,13 +68,20 @@ class LazyBuffer(AnyBuffer):
         >>> xbuf.HostBuffer.arange(4).lazy()[::-1].to_host().array
         array([3, 2, 1, 0], dtype=int32)
         """
+        result = HostBuffer.empty(self.shape, self.dtype)
+        self._read_into(result.array)
+        return result
+
+    def _read_into(self, out: Array) -> None:
+        """Fill an array of this shape and dtype."""
+        if not out.flags.c_contiguous:
+            copying.copy_into(out, self.to_host().array)
+            return
         pieces = [(0, piece) for piece in pull_box(self._node)]
         reads = schedule.Schedule(pieces)
         if schedule.prepare(reads.reads):
             reads = schedule.Schedule(pieces)
-        result = HostBuffer.empty(self.shape, self.dtype)
-        reads.run([result.items().view(np.uint8)], lambda _: nodes.describe(self._node) or repr(self))
-        return result
+        reads.run([out.reshape(-1).view(np.uint8)], lambda _: nodes.describe(self._node) or repr(self))
 
     def pad(self, mapping: Mapping[Any, int] | None = None, /, **sizes: int) -> LazyBuffer:
         """Add zeros at the end of each named axis, up to that size.
@@ -114,12 +122,18 @@ class LazyBuffer(AnyBuffer):
         position, picked = self.axis(axis), np.asarray(indices)
         size = self.shape[position]
         if picked.ndim != 1 or (picked.size and picked.dtype.kind not in "iu"):
-            raise ArgumentError(f"take needs a flat list of integers, not {picked.dtype}{list(picked.shape)}.")
+            raise ArgumentError(
+                f"take needs a flat list of integers, not {picked.dtype}{list(picked.shape)}."
+            )
         for index in (int(picked.min()), int(picked.max())) if picked.size else ():
             if not -size <= index < size:
-                raise OutOfRangeError(f"Index {index} is out of range for {self.shape._describe(position)} of {self.shape}.")
+                raise OutOfRangeError(
+                    f"Index {index} is out of range for {self.shape._describe(position)} of {self.shape}."
+                )
         picked = picked.astype(np.int64) % max(size, 1)
-        return self._moved(lambda node: nodes.Take(node, position, picked), self.shape._resized(position, len(picked)))
+        return self._moved(
+            lambda node: nodes.Take(node, position, picked), self.shape._resized(position, len(picked))
+        )
 
     def map(
         self,
@@ -210,9 +224,14 @@ def _link(result: Shape, cut: list[int], operand: Shape, is_receiver: bool) -> d
     for axis in cut:
         tag = result.tags[axis]
         if tag is None and not (is_receiver and operand.ndim == result.ndim):
-            raise ShapeError(f"map cuts its operands by tag, and axis {axis} of {result} has none. Use with_tags.")
+            raise ShapeError(
+                f"map cuts its operands by tag, and axis {axis} of {result} has none. Use with_tags."
+            )
         if tag is not None and tag not in operand.tags:
-            if any(size == result[axis] > 1 and not other for size, other in zip(operand, operand.tags, strict=True)):
+            if any(
+                size == result[axis] > 1 and not other
+                for size, other in zip(operand, operand.tags, strict=True)
+            ):
                 raise ShapeError(
                     f"map cannot tell whether an untagged axis of {operand} is {tag!r}, which it cuts. "
                     "Tag the operand with with_tags."
@@ -261,7 +280,9 @@ def concat(parts: Sequence[LazyBuffer | HostBuffer | Array], axis: Axis) -> Lazy
     """
     buffers = _alike(parts, "concat", axis)
     node = nodes.Concat([part._node for part in buffers], buffers[0].axis(axis))
-    return LazyBuffer._of(node, Shape._of(node.shape, buffers[0].tags), any(part._keeps_dtype for part in buffers))
+    return LazyBuffer._of(
+        node, Shape._of(node.shape, buffers[0].tags), any(part._keeps_dtype for part in buffers)
+    )
 
 
 def stack(parts: Sequence[LazyBuffer | HostBuffer | Array], tag: str | None) -> LazyBuffer:

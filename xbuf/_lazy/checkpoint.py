@@ -26,7 +26,6 @@ class Checkpoint(Mapping[str, LazyBuffer]):
     {'embed': LazyBuffer(float32[100, 8])}
     """
 
-
     def __init__(self, catalog: Catalog) -> None:
         if not isinstance(catalog, Catalog):
             raise ArgumentError("Get a Checkpoint from xbuf.open(path).")
@@ -41,7 +40,9 @@ class Checkpoint(Mapping[str, LazyBuffer]):
         if entry is None:
             tied = self._alias(key)
             hint = f" It is tied to {tied!r}: read that." if tied else suggest(str(key), self._entries)
-            raise MissingKeyError(f"The checkpoint in {self._contents.catalog.folder.name} has no key {key!r}.{hint}")
+            raise MissingKeyError(
+                f"The checkpoint in {self._contents.catalog.folder.name} has no key {key!r}.{hint}"
+            )
         node = nodes.Stored(self._contents, (key,), entry.shape, entry.dtype)
         return LazyBuffer._of(node, Shape._of(entry.shape, entry.tags))
 
@@ -87,8 +88,8 @@ class Checkpoint(Mapping[str, LazyBuffer]):
         """Return the bytes of a file beside the weights.
 
         >>> xbuf.save({}, "model")
-        >>> with open("model/config.json", "w") as file:
-        ...     _ = file.write("{}")
+        >>> from pathlib import Path
+        >>> _ = Path("model/config.json").write_text("{}")
         >>> xbuf.open("model").read_file("config.json")
         b'{}'
         """
@@ -118,7 +119,9 @@ class Checkpoint(Mapping[str, LazyBuffer]):
                 f"Cannot stack {pattern!r}: {odd!r} is {self[odd]!r}, but {keys[0]!r} is {self[keys[0]]!r}. "
                 "Give the numbers of the tensors that are alike, or join views of them with xbuf.stack."
             )
-        shape = Shape._of((*fields.values(), *first.shape), (*fields, *(first.tags or [None] * len(first.shape))))
+        shape = Shape._of(
+            (*fields.values(), *first.shape), (*fields, *(first.tags or [None] * len(first.shape)))
+        )
         if any(strides):
             return stack([self[key] for key in keys], None)._reshape(shape)
         return LazyBuffer._of(nodes.Stored(self._contents, keys, shape, first.dtype), shape)
@@ -171,7 +174,10 @@ def _views_in(tree: Any) -> Iterator[LazyBuffer]:
 
 
 def open(
-    source: str | os.PathLike[str], *, revision: str | None = None, storage_options: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a file, a folder, an index, `hf://owner/name[/path]` or a URL, reading headers only.
 

@@ -65,7 +65,11 @@ def _union(nests: Sequence[Nest]) -> set[Nest]:
                 spans[-1][1] = max(spans[-1][1], stop)
             else:
                 spans.append([src, stop])
-        joined = {_sources(low, [*outer, (high - low, 1, 0)]) for outer, spans in groups.items() for low, high in spans}
+        joined = {
+            _sources(low, [*outer, (high - low, 1, 0)])
+            for outer, spans in groups.items()
+            for low, high in spans
+        }
         if len(joined) == len(found):
             break
         found = joined

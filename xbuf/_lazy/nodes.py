@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from xbuf._core import dtypes
 from xbuf._core.dtypes import Array, DType
 from xbuf._core.errors import MissingKeyError, ShapeError
 from xbuf._core.layout import Layout, row_major
-from xbuf._core.nest import Box, box_sizes
+from xbuf._core.nest import Box, box_sizes, box_slices
 from xbuf._files.catalog import Catalog, Entry
 from xbuf._host import casts
 
@@ -29,6 +29,13 @@ class Node:
         self.shape = tuple(shape)
         self.dtype = dtype
         self.size = math.prod(shape)
+
+    def nbytes_of(self, box: Box) -> int:
+        return math.prod(box_sizes(box)) * self.dtype.itemsize
+
+    def view(self, data: Array, box: Box) -> Array:
+        """Return the first of some bytes as a box of this node."""
+        return np.ndarray(box_sizes(box), self.dtype, data)
 
     @cached_property
     def flat(self) -> Flat:
@@ -56,7 +63,9 @@ class Stored(Node):
         try:
             return [entries[key] for key in self.keys]
         except KeyError as error:
-            raise MissingKeyError(f"{error} is gone: it was dropped when the checkpoint was saved over.") from None
+            raise MissingKeyError(
+                f"{error} is gone: it was dropped when the checkpoint was saved over."
+            ) from None
 
 
 class Memory(Node):
@@ -79,6 +88,10 @@ class Strided(Node):
         super().__init__(layout.shape, child.dtype)
         self.child = child
         self.layout = layout
+
+
+def sliced(node: Node, box: Box) -> Node:
+    return Strided(node, Layout(node.shape)[box_slices(box)])
 
 
 class Cast(Node):
@@ -125,7 +138,11 @@ class Take(Node):
         steps, before, after = row_major(self.child.shape), slice(self.axis), slice(self.axis + 1, None)
         unit = steps[self.axis]
         layouts = (
-            Layout((*self.shape[before], length, *self.shape[after]), (*steps[before], step * unit, *steps[after]), first * unit)
+            Layout(
+                (*self.shape[before], length, *self.shape[after]),
+                (*steps[before], step * unit, *steps[after]),
+                first * unit,
+            )
             for first, step, length in self.runs
         )
         return Concat([Strided(self.child, layout) for layout in layouts], self.axis)
@@ -166,23 +183,6 @@ class Flat(Computed):
         return operands[0]
 
 
-class Bitcast(Computed):
-    """The same bits as another dtype. The last axis holds the values that share the wider one's bits."""
-
-    def __init__(self, child: Node, dtype: DType) -> None:
-        old, new = dtypes.bits(child.dtype), dtypes.bits(dtype)
-        group = old if old == new else max(old, new, 8)
-        super().__init__((child.size * old // group, group // new), dtype)
-        self.child = Strided(child, Layout((self.shape[0], group // old)))
-        self.cut = (0,)
-
-    def needs(self, box: Box) -> list[tuple[Node, Box]]:
-        return [(self.child, (box[0], (0, self.child.shape[1])))]
-
-    def compute(self, box: Box, operands: list[Array]) -> Array:
-        return casts.reinterpret(operands[0], self.dtype)
-
-
 class Map(Computed):
     """A user's function of other nodes. `links[i]` takes each cut axis to operand `i`'s, where it has one."""
 
@@ -217,6 +217,29 @@ class Map(Computed):
         return checked(self.fn(*operands), box, self.dtype, self.name, advice)
 
 
+class Bitcast(Map):
+    """The same bits as another dtype, with a new last axis for the values that share bytes."""
+
+    def __init__(self, child: Node, dtype: DType) -> None:
+        old, new = dtypes.bits(child.dtype), dtypes.bits(dtype)
+        group = old if old == new else max(old, new, 8)
+        outer = (*child.shape[:-1], child.shape[-1] * old // group) if child.shape else ()
+        cut = tuple(range(len(outer)))
+        super().__init__(
+            partial(casts.reinterpret, dtype=dtype),
+            [Strided(child, Layout((*outer, group // old)))],
+            [{axis: axis for axis in cut}],
+            cut,
+            partial(casts.reinterpret, dtype=child.dtype),
+            (*outer, group // new),
+            dtype,
+        )
+
+    @property
+    def name(self) -> str:
+        return f"bitcast({self.dtype})"
+
+
 def checked(result: Any, box: Box, dtype: DType, name: str, advice: str) -> Array:
     """Return what a user's function gave, if it is the block that was expected."""
     block = np.asarray(result)
@@ -241,7 +264,7 @@ def walk(node: Node) -> Iterator[Node]:
 def children_of(node: Node) -> Sequence[Node]:
     if isinstance(node, Concat | Map):
         return node.children if isinstance(node, Concat) else node.operands
-    return [node.child] if isinstance(node, Strided | Cast | Take | Flat | Bitcast) else []
+    return [node.child] if isinstance(node, Strided | Cast | Take | Flat) else []
 
 
 def describe(node: Node) -> str:

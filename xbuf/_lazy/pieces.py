@@ -111,7 +111,9 @@ def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | N
     def in_child(address: int) -> int:
         return address // (size * unit) * (length * unit) + address % unit
 
-    others = [(count, in_child(src), dst) for count, src, dst in nest.loops if (count, src, dst) not in moving]
+    others = [
+        (count, in_child(src), dst) for count, src, dst in nest.loops if (count, src, dst) not in moving
+    ]
     src, dst = nest.unroll(moving)
     indices = node.indices[src // unit % size]
     tabled = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -57,6 +58,9 @@ class BlockCache:
                 held.append(compute())
         return held[0]
 
+    def clear(self) -> None:
+        self._slots.clear()
+
 
 class Schedule:
     """The jobs that copy pieces into numbered destinations. Making one reads nothing."""
@@ -79,7 +83,9 @@ class Schedule:
 
         tiles = Tiles(plain, self._share)
         self._forms = copying.Forms(list(tiles.forms))
-        written = int(np.array([form.nbytes for form in tiles.forms] or [0])[tiles.table[:, copying.FORM]].sum())
+        written = int(
+            np.array([form.nbytes for form in tiles.forms] or [0])[tiles.table[:, copying.FORM]].sum()
+        )
         step_jobs = make_jobs(tiles, self._share, max(2 << 20, min(_JOB_BYTES, written // (4 * cpus))))
         block_jobs = [job for node, wanted in computed.items() for job in self._blocks(node, wanted)]
 
@@ -95,7 +101,9 @@ class Schedule:
         self._scratch = max((job.scratch for job in step_jobs), default=0)
         each = max([self._step_staging(step_jobs), *map(_block_staging, block_jobs)])
         waiting = 0 if most_threads else max((source.concurrency for source in self.reads), default=0)
-        self._threads = max(1, min(max(cpus, waiting), len(step_jobs) + len(block_jobs), budget // max(each, 1)))
+        self._threads = max(
+            1, min(max(cpus, waiting), len(step_jobs) + len(block_jobs), budget // max(each, 1))
+        )
         self.staging = each * self._threads
         """The most memory that the threads hold at once, beside the destinations."""
         self._jobs: list[StepJob | BlockJob] = [*step_jobs, *block_jobs]
@@ -103,9 +111,17 @@ class Schedule:
             self._jobs = threads.spread(self._jobs, self._threads)
 
     def _step_staging(self, jobs: list[StepJob]) -> int:
-        slow = (form for form, known in zip(self._forms.forms, self._forms.known, strict=False) if not (known and copying.kernel))
+        slow = (
+            form
+            for form, known in zip(self._forms.forms, self._forms.known, strict=False)
+            if not (known and copying.kernel)
+        )
         temporaries = max((form.nbytes * (1 if len(form.dtypes) == 1 else 4) for form in slow), default=0)
-        decoding = (job.source.overhead * job.steps[:, copying.LENGTH].max() for job in jobs if isinstance(job.source, Source) and job.source.overhead)
+        decoding = (
+            job.source.overhead * job.steps[:, copying.LENGTH].max()
+            for job in jobs
+            if isinstance(job.source, Source) and job.source.overhead
+        )
         return self._scratch + temporaries + int(max(decoding, default=0))
 
     def _blocks(self, node: Computed, wanted: list[tuple[int, Piece]]) -> Iterator[BlockJob]:
@@ -114,7 +130,10 @@ class Schedule:
         cells: defaultdict[Box, list[tuple[int, Piece]]] = defaultdict(list)
         for out, piece in wanted:
             bounds = zip(piece.nest.bounding_box(node.shape), around, block, strict=True)
-            touched = tuple((low - (low - start) % size, min(stop, high + (start - high) % size)) for (low, high), (start, stop), size in bounds)
+            touched = tuple(
+                (low - (low - start) % size, min(stop, high + (start - high) % size))
+                for (low, high), (start, stop), size in bounds
+            )
             for cell in grid(touched, block):
                 for part in piece.nest.clip_to_box(node.shape, cell):
                     cells[cell].append((out, piece._replace(nest=part)))
@@ -130,15 +149,16 @@ class Schedule:
         outs: Sequence[Array],
         name: Callable[[int], str] | None = None,
         progress: Callable[[int], None] | None = None,
+        stream: bool = True,
     ) -> None:
         """Fill the destinations, which are flat bytes.
 
         `name` gives a destination's name for errors. `progress` is told, on this thread, of the bytes
-        written since it was last called.
+        written since it was last called. `stream` says that the destinations will not be read again soon.
         """
         scratches: list[Array] = []
         finished: list[int] = []
-        stream = self.nbytes > copying.STREAM_BYTES
+        stream = stream and self.nbytes > copying.STREAM_BYTES
 
         def work(job: StepJob | BlockJob) -> None:
             if isinstance(job, BlockJob):
@@ -165,7 +185,9 @@ class Schedule:
         threads.for_each(self._jobs, work, self._threads, tick)
         tick()
 
-    def _read(self, source: Source, steps: Array, scratch: Array, outs: Sequence[Array], stream: bool) -> None:
+    def _read(
+        self, source: Source, steps: Array, scratch: Array, outs: Sequence[Array], stream: bool
+    ) -> None:
         source = source.local or source
         if isinstance(source, LocalFile):
             with source.descriptor() as fd:
@@ -175,16 +197,24 @@ class Schedule:
 
     def _compute(self, job: BlockJob) -> Array:
         def compute() -> Array:
-            blocks = [empty_block(node, box) for node, box in job.node.needs(job.box)]
-            job.operands.run([block.reshape(-1).view(np.uint8) for block in blocks])
-            return job.node.compute(job.box, blocks)
+            needs = job.node.needs(job.box)
+            outs = [memory.allocate(node.nbytes_of(box)) for node, box in needs]
+            job.operands.run(outs)
+            return job.node.compute(
+                job.box, [node.view(out, box) for (node, box), out in zip(needs, outs, strict=True)]
+            )
 
         wanted = sum(piece.nest.size for _, piece in job.pieces)
-        wasteful = 2 * wanted <= np.prod(box_sizes(job.box))
+        wasteful = 2 * wanted <= math.prod(box_sizes(job.box))
         return self._cache.get(job.node, job.box, compute) if wasteful else compute()
 
     def _copy_out(
-        self, job: BlockJob, block: Array, outs: Sequence[Array], name: Callable[[int], str] | None, stream: bool
+        self,
+        job: BlockJob,
+        block: Array,
+        outs: Sequence[Array],
+        name: Callable[[int], str] | None,
+        stream: bool,
     ) -> None:
         held = Memory(block)
         pieces = [
@@ -193,12 +223,12 @@ class Schedule:
             for nest in piece.nest.into_box(job.node.shape, job.box)
             for each in pull(held, nest, piece.casts)
         ]
-        Schedule(pieces, self._budget // 4, self._cache, 1).run(outs, name)
+        Schedule(pieces, self._budget // 4, self._cache, 1).run(outs, name, stream=stream)
 
 
 def _block_staging(job: BlockJob) -> int:
     """A block's operands and result, and as much again for the temporaries of its function."""
-    return 2 * (job.operands.nbytes + int(np.prod(box_sizes(job.box))) * job.node.dtype.itemsize) + job.operands.staging
+    return 2 * (job.operands.nbytes + job.node.nbytes_of(job.box)) + job.operands.staging
 
 
 @contextmanager
@@ -214,13 +244,28 @@ def _naming(name: Callable[[int], str] | None, out: int = 0) -> Iterator[None]:
         raise
 
 
-def empty_block(node: Node, box: Box) -> Array:
-    sizes = box_sizes(box)
-    return memory.allocate(int(np.prod(sizes)) * node.dtype.itemsize).view(node.dtype).reshape(sizes)
-
-
 def prepare(reads: Counter[Source]) -> bool:
     """Check the sources before any is read, and return whether one has moved to the local disk."""
+    remote = [source for source in reads if source.request]
+    # A file hears of all its tensors at once, though each may have a decoding source of its own.
+    for origin, nbytes in stored(reads).items():
+        origin.prepare(nbytes)
     for source, nbytes in reads.items():
-        source.prepare(nbytes)
-    return any(source.local for source in reads)
+        if source.origin is not source:
+            source.prepare(nbytes)
+    return any(source.origin.local for source in remote)
+
+
+def stored(reads: Counter[Source]) -> Counter[Source]:
+    """Return the bytes that are read from each file, before any decoding."""
+    files: Counter[Source] = Counter()
+    for source, nbytes in reads.items():
+        files[source.origin] += source.stored(nbytes)
+    return files
+
+
+def read(node: Node, box: Box, cache: BlockCache) -> Array:
+    """Return a box of a node, read on this thread."""
+    out = memory.allocate(node.nbytes_of(box))
+    Schedule([(0, piece) for piece in pull_box(node, box)], cache=cache, most_threads=1).run([out])
+    return node.view(out, box)

@@ -65,7 +65,9 @@ class Tiles:
             self._add(out, piece)
         for kind, rows in self._rows.items():
             self._tables[kind].append(np.array(rows, np.int64))
-        cut = [part for kind, tables in self._tables.items() for part in self._cut(kind, np.concatenate(tables))]
+        cut = [
+            part for kind, tables in self._tables.items() for part in self._cut(kind, np.concatenate(tables))
+        ]
         self.table = np.concatenate(cut) if cut else np.empty((0, SOURCE + 1), np.int64)
 
     def _number(self, key: object, source: Source | Array) -> int:
@@ -100,12 +102,16 @@ class Tiles:
             self._sparse(node, loops, source.gap // itemsize),
         )
         if not stacked and table is None:
-            self._rows[kind].append((self._number(source, source), entry.offset + nest.src * itemsize, out, nest.dst))
+            self._rows[kind].append(
+                (self._number(source, source), entry.offset + nest.src * itemsize, out, nest.dst)
+            )
             return
         address, dst = nest.unroll(outer)
         if table is not None:
             address, dst = np.add.outer(address, table[0]).ravel(), np.add.outer(dst, table[1]).ravel()
-        tensor, address = np.divmod(address, node.tensor_size) if stacked else (np.zeros_like(address), address)
+        tensor, address = (
+            np.divmod(address, node.tensor_size) if stacked else (np.zeros_like(address), address)
+        )
         numbers, offsets = self._place(node)
         self._tables[kind].append(_columns(numbers[tensor], offsets[tensor] + address * itemsize, out, dst))
 
@@ -113,7 +119,9 @@ class Tiles:
         """Return the source and the offset of each tensor of a node."""
         if id(node) not in self._places:
             sources, offsets, *_ = zip(*node.entries(), strict=True)
-            numbers = {each: self._number(each.local or each, each.local or each) for each in dict.fromkeys(sources)}
+            numbers = {
+                each: self._number(each.local or each, each.local or each) for each in dict.fromkeys(sources)
+            }
             self._places[id(node)] = np.array([numbers[each] for each in sources]), np.array(offsets)
         return self._places[id(node)]
 
@@ -136,7 +144,9 @@ class Tiles:
         """Yield the tiles of the pieces of one kind, given the source, offset, out and element of each."""
         itemsize = kind.dtypes[-1].itemsize
         # A repeated source goes outermost, so that the inner loop stays a contiguous one.
-        loops = sorted(((count, src, dst * itemsize) for count, src, dst in kind.loops), key=lambda loop: loop[1] != 0)
+        loops = sorted(
+            ((count, src, dst * itemsize) for count, src, dst in kind.loops), key=lambda loop: loop[1] != 0
+        )
         form = Form(tuple(loops), kind.dtypes)
         block, gathered = (form.block(kind.window), None) if kind.sparse is None else _block(form, kind)
         # Along each loop there are whole blocks, and maybe a rest.
@@ -147,13 +157,23 @@ class Tiles:
         for choice in itertools.product(*choices):
             tile = [(size, src, dst) for (size, _, _), (_, src, dst) in zip(choice, loops, strict=True)]
             rows, pitch = (1, 0) if gathered is None else tile[gathered][:2]
-            length = _span(loop for at, loop in enumerate(tile) if at != gathered) - 1 + kind.dtypes[0].itemsize
+            length = (
+                _span(loop for at, loop in enumerate(tile) if at != gathered) - 1 + kind.dtypes[0].itemsize
+            )
             if gathered is not None:
                 tile[gathered] = (rows, length, tile[gathered][2])
-            number = self.forms.setdefault(Form(tuple(loop for loop in tile if loop[0] > 1), kind.dtypes), len(self.forms))
+            number = self.forms.setdefault(
+                Form(tuple(loop for loop in tile if loop[0] > 1), kind.dtypes), len(self.forms)
+            )
             both = list(zip(choice, loops, strict=True))
-            first = Nest(sum(at * src for (_, _, at), (_, src, _) in both), sum(at * dst for (_, _, at), (_, _, dst) in both), ())
-            src, dst = first.unroll((times, size * src, size * dst) for (size, times, _), (_, src, dst) in both if times > 1)
+            first = Nest(
+                sum(at * src for (_, _, at), (_, src, _) in both),
+                sum(at * dst for (_, _, at), (_, _, dst) in both),
+                (),
+            )
+            src, dst = first.unroll(
+                (times, size * src, size * dst) for (size, times, _), (_, src, dst) in both if times > 1
+            )
             table = np.empty((len(starts), len(src), SOURCE + 1), np.int64)
             table[:] = 0, length, rows, pitch, number, 0, 0, 0, 0
             table[..., SOURCE], table[..., copying.OUT] = starts[:, :1], starts[:, 2:3]

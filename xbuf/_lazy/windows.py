@@ -43,13 +43,22 @@ def make_jobs(tiles: Tiles, window: int, job_bytes: int) -> list[StepJob]:
     high = low + length
     ahead = np.append(_FAR, low[1:] - np.maximum.accumulate(high)[:-1])
     tiny = length < _TINY
-    apart = (in_file == 0) | ((steps[:, ROWS] > 1) & ~_repeats(table)) | (_before(steps[:, ROWS]) != steps[:, ROWS])
+    apart = (
+        (in_file == 0)
+        | ((steps[:, ROWS] > 1) & ~_repeats(table))
+        | (_before(steps[:, ROWS]) != steps[:, ROWS])
+    )
     # Tiles that overlap, such as the column shards of a band, always share a read. Then neighbours are
     # joined, as far as that pays.
     bands = _limited(apart | (ahead >= 0), low, np.ones_like(apart), 2 * window)
     joins = np.where(request > 0, ahead <= gap, tiny & _before(tiny) & (ahead < _TINY))
     capped = bands & (ahead < 0)
-    opens = _limited(bands & (apart | capped | ~joins), low, bands, np.where(request > 0, np.minimum(request, window), min(window, 64 * _TINY)))
+    opens = _limited(
+        bands & (apart | capped | ~joins),
+        low,
+        bands,
+        np.where(request > 0, np.minimum(request, window), min(window, 64 * _TINY)),
+    )
 
     firsts = np.flatnonzero(opens)
     counts = np.diff(firsts, append=len(steps))
@@ -61,7 +70,12 @@ def make_jobs(tiles: Tiles, window: int, job_bytes: int) -> list[StepJob]:
 
     # A job is one request of a remote source, and many reads of any other.
     starts = np.flatnonzero(
-        _limited(opens & ((request > 0) | (numbers != _before(numbers))), np.cumsum(written) - written, opens, job_bytes)
+        _limited(
+            opens & ((request > 0) | (numbers != _before(numbers))),
+            np.cumsum(written) - written,
+            opens,
+            job_bytes,
+        )
     )
     reading = steps[:, LENGTH] * steps[:, ROWS]
     totals = zip(
@@ -72,7 +86,9 @@ def make_jobs(tiles: Tiles, window: int, job_bytes: int) -> list[StepJob]:
         np.add.reduceat(reading, starts).tolist(),
         strict=True,
     )
-    return [StepJob(tiles.sources[numbers[start]], steps[start:stop], *sizes) for start, stop, *sizes in totals]
+    return [
+        StepJob(tiles.sources[numbers[start]], steps[start:stop], *sizes) for start, stop, *sizes in totals
+    ]
 
 
 def _before(values: Array) -> Array:

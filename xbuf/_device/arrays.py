@@ -1,0 +1,151 @@
+"""Small facts about JAX arrays, and the few device programs that move their bits."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Sharding
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import DType
+from xbuf._core.errors import ArgumentError
+from xbuf._core.nest import Box
+
+Device: TypeAlias = Any
+X64_ADVICE = "set JAX_ENABLE_X64=1, or call jax.config.update('jax_enable_x64', True)"
+
+
+def shares_memory(device: Device) -> bool:
+    """Return whether a device works on host memory in place. XBUF_PIPELINE=1 treats CPUs as accelerators."""
+    return bool(device.platform == "cpu" and os.environ.get("XBUF_PIPELINE") != "1")
+
+
+def canonical(dtype: DType) -> DType:
+    """Return the dtype that JAX holds these values in, which has 32 bits at most unless 64-bit mode is on."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtypes.native(dtype)))
+
+
+def supported(dtype: DType, name: str) -> DType:
+    """Return a dtype in native byte order, if devices can hold it as it is."""
+    if dtypes.kind(dtype) == "other":
+        raise ArgumentError(
+            f"{name} holds {dtype}, and devices hold only numbers. Keep it on the host, or encode it."
+        )
+    if not _is_known(dtypes.native(dtype)):
+        raise ArgumentError(
+            f"{name} holds {dtype}, which JAX cannot put on a device. Convert it with astype."
+        )
+    if canonical(dtype) != dtypes.native(dtype):
+        raise ArgumentError(
+            f"{name} is to be {dtype}, but JAX's 64-bit mode is off. Choose {canonical(dtype)}, or {X64_ADVICE}."
+        )
+    return dtypes.native(dtype)
+
+
+@lru_cache
+def _is_known(dtype: DType) -> bool:
+    return dtypes.bits(dtype) != 6 and dtype.name in dir(jnp)
+
+
+def is_key(array: Any) -> bool:
+    """Return whether an array, real or abstract, holds PRNG keys."""
+    dtype = getattr(array, "dtype", None)
+    return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
+        dtype, jax.dtypes.prng_key
+    )
+
+
+def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
+    """Return the box that JAX's slices for a shard stand for."""
+    return tuple(bounds.indices(size)[:2] for bounds, size in zip(index or (), shape, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def shards(sharding: Sharding, shape: tuple[int, ...]) -> dict[Box, list[Device]]:
+    """Return the distinct shards of this process, each with the devices that hold it."""
+    found: dict[Box, list[Device]] = {}
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        found.setdefault(box_of(index, shape), []).append(device)
+    return found
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def moved(array: jax.Array, sharding: Sharding) -> jax.Array:
+    """Return a copy of an array with another sharding, which shares no memory with it."""
+    with jax.set_mesh(None):
+        # Where a shard stays on its device, the first step shares it, whatever `may_alias` says.
+        result: jax.Array = jax.device_put(array, sharding)
+        return (
+            jax.device_put(result, sharding, may_alias=False)
+            if array.sharding.device_set & sharding.device_set
+            else result
+        )
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Work on single devices and keep every dtype, whatever this thread's mesh and 64-bit mode."""
+    with jax.set_mesh(None), jax.enable_x64(True):
+        yield
+
+
+def in_default_memory(sharding: Sharding) -> Sharding:
+    return sharding.with_memory_kind(
+        next(iter(sharding.addressable_devices or sharding.device_set)).default_memory().kind
+    )
+
+
+def share_devices(one: Sharding, other: Sharding) -> bool:
+    """Return whether arrays with these shardings can meet in one program."""
+    return (
+        len({(getattr(each, "mesh", None), *each.device_set, each.memory_kind) for each in (one, other)}) == 1
+    )
+
+
+def carrier(dtype: DType) -> DType:
+    """Return the dtype to move values as. XLA may widen narrow floats on the way, which changes NaNs."""
+    narrow = dtypes.kind(dtype) == "float" and dtype.itemsize <= 2 and dtypes.bits(dtype) >= 8
+    return dtypes.raw(dtype) if narrow else dtype
+
+
+def bitcast(array: jax.Array, dtype: DType) -> jax.Array:
+    """Return the same bits as another dtype; the last axis rescales."""
+    if array.dtype == dtype:
+        return array
+    old = np.dtype(array.dtype)
+    shape = dtypes.bitcast_sizes(array.shape, old, dtype)
+    assert shape is not None
+    if old.kind == "b":
+        return bitcast(array.astype(np.uint8), dtype)
+    if old.kind == "c":
+        pairs = jnp.stack([array.real, array.imag], -1)
+        return bitcast(
+            pairs.reshape(*(array.shape or (1,))[:-1], 2 * (array.shape or (1,))[-1]), dtype
+        ).reshape(shape)
+    if dtype.kind == "c":
+        pairs = bitcast(jnp.atleast_1d(array), np.finfo(dtype).dtype).reshape(*shape, 2)
+        return lax.complex(pairs[..., 0], pairs[..., 1])
+    if (ratio := dtypes.bits(dtype) // dtypes.bits(old)) > 1:
+        array = array.reshape(*shape, ratio)
+    return lax.bitcast_convert_type(array, dtype).reshape(shape)
+
+
+@lru_cache(maxsize=256)
+def _zeros_program(shape: tuple[int, ...], dtype: DType, sharding: Sharding) -> Callable[[], jax.Array]:
+    # jnp.zeros(device=...) would build a shard on the first device, and copy it.
+    return jax.jit(lambda: bitcast(jnp.zeros(shape, carrier(dtype)), dtype), out_shardings=sharding)
+
+
+def zeros(shape: tuple[int, ...], dtype: DType, sharding: Sharding) -> jax.Array:
+    with plainly():
+        array = _zeros_program(shape, dtype, in_default_memory(sharding))()
+        return array if array.sharding == sharding else jax.device_put(array, sharding)

@@ -1,0 +1,105 @@
+"""Planning an upload: which parts of which shards are staged together, and where."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xbuf._core.nest import Box, block_sizes, box_sizes, grid, whole
+from xbuf._device.upload import Wanted
+from xbuf._host import memory
+from xbuf._lazy.nodes import Computed, Node
+from xbuf._lazy.pieces import pull_box
+
+# Batches this large hide the cost of starting one; larger ones leave the link idle for longer at the start.
+_BATCH_BYTES = 64 << 20
+# Shards that alternate in the file at less than this distance must be read together, or bytes are read twice.
+_APART_BYTES = 1 << 20
+
+
+class Part(NamedTuple):
+    """A shard, or a chunk of one. Both boxes are within the whole leaf."""
+
+    leaf: int
+    shard: Box
+    box: Box
+
+
+class Batch(NamedTuple):
+    """Parts that are read together, and the bytes of the ring that each is staged in."""
+
+    parts: list[Part]
+    places: list[slice]
+
+    @property
+    def extent(self) -> range:
+        return range(self.places[0].start, self.places[-1].stop)
+
+
+def make_batches(wanted: Sequence[Wanted], ring: int) -> list[Batch]:
+    """Lay out every shard in a ring of bytes, in batches of at most half of it where that can be done."""
+    usual = min(_BATCH_BYTES, ring // 4)
+    groups: list[list[tuple[Part, int]]] = []
+    held = math.inf
+    for number, leaf in enumerate(wanted):
+        for parts in _together(number, leaf, usual, ring // 2):
+            sized = [
+                (part, memory.round_up(leaf.node.nbytes_of(part.box), memory.ALIGNMENT)) for part in parts
+            ]
+            nbytes = sum(size for _, size in sized)
+            if held + nbytes > usual:
+                groups.append([])
+                held = 0
+            groups[-1] += sized
+            held += nbytes
+    batches, at = [], 0
+    for group in groups:
+        at = at if at + sum(size for _, size in group) <= ring else 0
+        places = [slice(at, at := at + size) for _, size in group]
+        batches.append(Batch([part for part, _ in group], places))
+    return batches
+
+
+def _together(number: int, leaf: Wanted, usual: int, largest: int) -> Iterator[list[Part]]:
+    """Yield the parts of a leaf that should share their reads. A shard stays whole if it can: chunks compile."""
+    shards = list(leaf.shards)
+    if not shards:
+        return
+    sizes, nbytes = box_sizes(shards[0]), leaf.node.nbytes_of(shards[0])
+    if nbytes * len(shards) <= usual:
+        yield [Part(number, shard, shard) for shard in shards]
+        return
+    steps = [_source_step(leaf.node, shards[0], axis) for axis in range(len(sizes))]
+    split = [axis for axis in range(len(sizes)) if len({shard[axis] for shard in shards}) > 1]
+    alternate = [
+        axis for axis in split if steps[axis] * sizes[axis] * leaf.node.dtype.itemsize < _APART_BYTES
+    ]
+    bands: dict[Box, list[Box]] = {}
+    for shard in shards:
+        bands.setdefault(tuple(shard[axis] for axis in split if axis not in alternate), []).append(shard)
+    for band in bands.values():
+        block = sizes
+        if nbytes * len(band) > largest:
+            limit = max(1, usual // len(band) // leaf.node.dtype.itemsize)
+            block = block_sizes(sizes, limit, sorted(range(len(sizes)), key=steps.__getitem__, reverse=True))
+        for chunk in grid(whole(sizes), block):
+            yield [Part(number, shard, _shifted(chunk, shard)) for shard in band]
+
+
+def _shifted(chunk: Box, shard: Box) -> Box:
+    return tuple(
+        (origin + start, origin + stop) for (start, stop), (origin, _) in zip(chunk, shard, strict=True)
+    )
+
+
+def _source_step(node: Node, shard: Box, axis: int) -> float:
+    """Return how many elements apart in the source two neighbours along an axis are."""
+    pair = tuple((start, min(stop, start + 1 + (at == axis))) for at, (start, stop) in enumerate(shard))
+    pieces = pull_box(node, pair, logical=True)
+    if len(pieces) > 1 or not pieces[0].nest.loops:
+        return math.inf
+    leaf, nest = pieces[0].node, pieces[0].nest
+    if isinstance(leaf, Computed):
+        spans = box_sizes(nest.bounding_box(leaf.shape))
+        if any(size > 1 and at not in leaf.cut for at, size in enumerate(spans)):
+            return 0
+    return nest.loops[0][1]

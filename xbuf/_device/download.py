@@ -1,0 +1,86 @@
+"""Device arrays as nodes of the lazy engine, so that whatever reads from a file can read from devices."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array
+from xbuf._core.errors import PlatformError
+from xbuf._core.nest import Box, box_sizes, whole
+from xbuf._device import arrays
+from xbuf._lazy.nodes import Computed, Concat, Memory, Node
+
+# A shard up to this size comes over whole. Slicing it would cost more in compilation than it saves.
+_WHOLE_BYTES = 8 << 20
+
+
+@partial(jax.jit, static_argnums=2)
+def _slice(array: jax.Array, start: list[int], sizes: tuple[int, ...]) -> jax.Array:
+    return lax.dynamic_slice(arrays.bitcast(array, arrays.carrier(array.dtype)), start, sizes)
+
+
+class Download(Computed):
+    """One shard, fetched a block at a time."""
+
+    block_limit = 1 << 24
+
+    def __init__(self, shard: jax.Array) -> None:
+        super().__init__(shard.shape, np.dtype(shard.dtype))
+        self.shard = shard
+        self.cut = tuple(range(shard.ndim)) if shard.nbytes > _WHOLE_BYTES else ()
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return []
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        shard = self.shard
+        with arrays.plainly():
+            # JAX keeps a host copy on whatever array it is asked for, so it is asked for a throwaway.
+            if box == whole(self.shape):
+                part = jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+            else:
+                part = _slice(shard, [start for start, _ in box], box_sizes(box))
+            if part.device.platform == "gpu" and dtypes.bits(self.dtype) >= 8:
+                part = jax.device_put(part, part.sharding.with_memory_kind("pinned_host"))
+            return np.asarray(part).view(self.dtype)
+
+
+def local_shards(array: jax.Array) -> dict[Box, Node]:
+    """Return a node for each distinct shard that this process holds."""
+    if array.is_deleted():
+        raise PlatformError(
+            "The array has been deleted, perhaps by donation to a jitted function. Use its result."
+        )
+    distinct = {
+        arrays.box_of(shard.index, array.shape): shard for shard in reversed(array.addressable_shards)
+    }
+    return {box: _node(shard.data) for box, shard in distinct.items()}
+
+
+def _node(shard: Any) -> Node:
+    if not shard.size:
+        return Memory(np.empty(shard.shape, shard.dtype))
+    in_place = arrays.shares_memory(shard.device) and dtypes.bits(np.dtype(shard.dtype)) >= 8
+    return Memory(np.asarray(shard)) if in_place else Download(shard)
+
+
+def as_node(array: jax.Array) -> Node:
+    """Return a whole array, all of whose shards must be in this process."""
+    shards = local_shards(array)
+    if sum(node.size for node in shards.values()) < array.size:
+        raise PlatformError(
+            "Other processes hold part of this array. Use its local shards, save it, or replicate it first."
+        )
+
+    def join(boxes: list[Box], axis: int) -> Node:
+        if len(boxes) == 1:
+            return shards[boxes[0]]
+        parts = [join(list(group), axis + 1) for _, group in itertools.groupby(boxes, lambda box: box[axis])]
+        return Concat(parts, axis) if len(parts) > 1 else parts[0]
+
+    return join(sorted(shards), 0)

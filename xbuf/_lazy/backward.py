@@ -1,0 +1,158 @@
+"""Running views backwards.
+
+A view pulled down to the tensors it reads gives pieces. Turned round, each piece is a claim: these
+elements of the tensor take their values from those elements of a parameter. A `map` on the way collects
+the claims on its result, and passes on a claim that its inverse computes from them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import Array
+from xbuf._core.errors import PlanError
+from xbuf._core.nest import Box, enclosing, whole
+from xbuf._lazy import coverage, nodes, schedule
+from xbuf._lazy.claims import Assembler, Claim, Region
+from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored
+from xbuf._lazy.pieces import pull_box
+
+
+class Backward:
+    """The claims that some parameters make, through their views, on the tensors of one checkpoint."""
+
+    def __init__(self, assembler: Assembler, many_owners: bool) -> None:
+        self.claims: defaultdict[str, list[Claim]] = defaultdict(list)
+        self.exact: set[str] = set()
+        """The keys whose dtype must stay: their views read their bits, or they are operands of a map."""
+        self.contents: Contents | None = None
+        self._assembler, self._many_owners = assembler, many_owners
+        self._on_maps: defaultdict[Map, list[Claim]] = defaultdict(list)
+        self._operands: list[tuple[str, Node, Box]] = []
+
+    def add(self, name: str, view: Node, box: Box, value: Node, owner: int, exact: bool = False) -> None:
+        """Give a box of a view its new values, which the process `owner` can read."""
+        if not view.size:
+            for node in nodes.walk(view):
+                if isinstance(node, Stored):
+                    self._check_source(name, node)
+                    for key in node.keys if not node.size else ():
+                        self.claims.setdefault(key, [])
+        for node, nest, _, _ in pull_box(view, box, logical=True):
+            if isinstance(node, Stored):
+                self._check_source(name, node)
+                for key, part in coverage.by_key(node, nest):
+                    self.claims[key].append(Claim(part, value, owner, name))
+                self.exact.update(node.keys if exact else ())
+            elif isinstance(node, Map):
+                if node.inverse is None:
+                    raise PlanError(
+                        f"{name} goes through {node.name}, which has no inverse, so it cannot be saved through "
+                        "its view. Pass inverse= to map, or save without views."
+                    )
+                self._on_maps[node].append(Claim(nest, value, owner, name))
+            elif not isinstance(node, nodes.Zeros):
+                raise PlanError(
+                    f"The view of {name} reads host memory, whose new values would have no key to go to. "
+                    "Leave it out of the tree and the views, or save without views."
+                )
+
+    def _check_source(self, name: str, node: Stored) -> None:
+        self.contents = self.contents or node.contents
+        if node.contents is not self.contents:
+            raise PlanError(
+                f"The views read two checkpoints, the second at {name}. Take them all from one xbuf.open."
+            )
+
+    def finish(self) -> None:
+        """Pass the claims on maps down to the tensors."""
+        depth: dict[Map, int] = {}
+        while self._on_maps:
+            depth |= {node: sum(1 for _ in nodes.walk(node)) for node in self._on_maps if node not in depth}
+            # An outer map can still make claims on an inner one.
+            node = max(self._on_maps, key=depth.__getitem__)
+            self._undo(node, self._on_maps.pop(node))
+        # An inverse is given its operands as they are stored, so no other view may change them.
+        for name, operand, box in self._operands:
+            for stored, nest in coverage.reads(operand, box):
+                for key, part in coverage.by_key(stored, nest) if stored.contents is self.contents else ():
+                    same = part._replace(dst=part.src, loops=tuple((n, src, src) for n, src, _ in part.loops))
+                    tensor = Stored(stored.contents, (key,), (stored.tensor_size,), stored.dtype)
+                    self.claims[key].append(Claim(same, tensor, 0, f"the stored operand of {name}"))
+                    self.exact.add(key)
+
+    def _undo(self, node: Map, claims: list[Claim]) -> None:
+        undone, name = _Undone(node, claims, self._assembler), claims[0].name
+        blocks: defaultdict[int, set[Box]] = defaultdict(set)
+        for claim in claims:
+            blocks[claim.owner].add(undone.result_box(node.needs(claim.nest.bounding_box(node.shape))[0][1]))
+        if not self._many_owners:
+            blocks[0] = {enclosing(blocks[0])}
+        elif _overlap(blocks):
+            raise PlanError(
+                f"{name} is split between processes inside the blocks of {node.name}, so none of them can "
+                "run the inverse. Shard it only along the map's cut axes, or replicate it before saving."
+            )
+        for owner, boxes in blocks.items():
+            for box in sorted(boxes):
+                (receiver, part), *others = node.needs(box)
+                value = nodes.sliced(undone, part)
+                self.add(name, receiver, part, value, owner, isinstance(node, nodes.Bitcast))
+                self._operands += [(name, *other) for other in others]
+
+
+def _overlap(blocks: dict[int, set[Box]]) -> bool:
+    """Return whether blocks of two owners share an element."""
+    owners = np.array([owner for owner, boxes in blocks.items() for _ in boxes])
+    bounds = np.array([box for boxes in blocks.values() for box in boxes]).reshape(len(owners), -1, 2)
+    return any(
+        ((bounds[:, :, 0] < box[:, 1]) & (box[:, 0] < bounds[:, :, 1])).all(axis=1)[owners != owner].any()
+        for owner, box in zip(owners, bounds, strict=True)
+    )
+
+
+class _Undone(Computed):
+    """The receiver of a map, worked out by its inverse from the claims on its result."""
+
+    def __init__(self, node: Map, claims: Sequence[Claim], assembler: Assembler) -> None:
+        super().__init__(node.operands[0].shape, node.operands[0].dtype)
+        self.cut = tuple(sorted(node.links[0].values()))
+        self._map, self._claims, self._assembler = node, claims, assembler
+
+    def result_box(self, box: Box) -> Box:
+        """Return the block of the map's result that a block of its receiver is worked out from."""
+        link = self._map.links[0]
+        return tuple(
+            box[link[axis]] if axis in link else bounds for axis, bounds in enumerate(whole(self._map.shape))
+        )
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return []
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        node, cache, block = self._map, self._assembler.cache, self.result_box(box)
+        region = Region.of(node.name, node, node.shape, block, self._claims, node.dtype)
+        region = region.owned_by(self._assembler.owner)
+        new = self._invert(node.view(self._assembler.fill([region]), block), block, box)
+        if region.is_covered:
+            return new
+        # A round trip may not be exact, so what the claims left alone keeps its stored bits.
+        unchanged = self._invert(schedule.read(node, block, cache), block, box)
+        raw = dtypes.raw(self.dtype)
+        stored = schedule.read(node.operands[0], box, cache)
+        return np.where(new.view(raw) == unchanged.view(raw), stored.view(raw), new.view(raw)).view(
+            self.dtype
+        )
+
+    def _invert(self, result: Array, block: Box, box: Box) -> Array:
+        node = self._map
+        assert node.inverse is not None
+        others = [schedule.read(*need, self._assembler.cache) for need in node.needs(block)[1:]]
+        advice = "It must give back the shape and the dtype of the buffer that map was called on."
+        return nodes.checked(
+            node.inverse(result, *others), box, self.dtype, f"The inverse of {node.name}", advice
+        )

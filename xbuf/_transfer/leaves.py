@@ -1,0 +1,105 @@
+"""The leaves of a load: what each one reads, and the dtype that it arrives in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from xbuf._core import dtypes
+from xbuf._core.buffer import AnyBuffer
+from xbuf._core.dtypes import DType, DTypeLike
+from xbuf._core.errors import ArgumentError
+from xbuf._core.shape import Shape
+from xbuf._device import arrays
+from xbuf._device import sharding as shardings
+from xbuf._device.buffer import Buffer
+from xbuf._lazy import nodes
+from xbuf._lazy.buffer import LazyBuffer, as_lazy
+
+
+@dataclass(slots=True)
+class Leaf:
+    """One array of a tree."""
+
+    path: str
+    value: LazyBuffer | Buffer
+    prng: Any = None
+    """The generator, if the values are the words of PRNG keys."""
+    sharding: Sharding | None = None
+    """What it has now, or what the model wants."""
+    dtype: DType | None = None
+    """What the model wants."""
+
+    @property
+    def name(self) -> str:
+        """The path, and the keys that it reads if they say more."""
+        keys = nodes.describe(self.value._node) if isinstance(self.value, LazyBuffer) else ""
+        return (
+            f"{self.path!r} (from {keys})"
+            if self.path and keys not in ("", repr(self.path))
+            else keys or repr(self.path or "array")
+        )
+
+    @property
+    def placing(self) -> shardings.Leaf:
+        return shardings.Leaf(self.path or "array", self.value.shape, self.sharding)
+
+    @property
+    def keeps_dtype(self) -> bool:
+        return isinstance(self.value, LazyBuffer) and self.value._keeps_dtype
+
+
+def is_array(value: Any) -> bool:
+    """Return whether a leaf of a tree is an array, real or abstract."""
+    return isinstance(
+        value, AnyBuffer | np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct
+    ) or hasattr(value, "__dlpack__")
+
+
+def as_leaf(path: str, value: Any) -> Leaf:
+    """Describe any array that has values."""
+    if isinstance(value, LazyBuffer):
+        node = value._node
+        stored = isinstance(node, nodes.Stored) and node.dtype == np.uint32 and node.entries()[0].prng
+        return Leaf(path, value, stored or None)
+    array = value._array if isinstance(value, Buffer) else value
+    if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise ArgumentError(
+            f"{path or 'The array'!r} is abstract: it has a shape but no values. Pass real arrays, outside jit."
+        )
+    if arrays.is_key(array):
+        tags = [*value.tags, ...] if isinstance(value, Buffer) else None
+        return replace(
+            as_leaf(path, Buffer(jax.random.key_data(array), tags)), prng=jax.random.key_impl(array)
+        )
+    if isinstance(array, jax.Array):
+        return Leaf(path, Buffer(value), sharding=array.sharding if array.committed else None)
+    if isinstance(getattr(value, "dtype", None), np.dtype) and dtypes.kind(value.dtype) == "other":
+        arrays.supported(value.dtype, repr(path or "array"))
+    return Leaf(path, as_lazy(value))
+
+
+def shape_of(value: Any) -> Shape:
+    return value.shape if isinstance(value, AnyBuffer) else Shape(tuple(value.shape))
+
+
+def tree_dtype(dtype: DTypeLike) -> DType | None:
+    """Check the `dtype` option of a whole tree."""
+    if dtype is not None and not dtypes.is_wide_float(dtypes.as_dtype(dtype)):
+        raise ArgumentError(
+            f"dtype={dtypes.as_dtype(dtype)} cannot apply to a whole tree: it converts only among floats of "
+            "16 bits or more. Use astype on the views that should change."
+        )
+    return None if dtype is None else dtypes.native(dtypes.as_dtype(dtype))
+
+
+def asked_dtype(leaf: Leaf, dtype: DType | None) -> DType:
+    """Return a leaf's dtype after the `dtype` option of its tree, else after the model's wish."""
+    own = leaf.value.dtype
+    if leaf.keeps_dtype or not dtypes.is_wide_float(own):
+        return own
+    return next(each for each in (dtype, leaf.dtype, own) if each is not None)

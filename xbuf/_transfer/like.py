@@ -1,0 +1,151 @@
+"""Matching what a source offers to what a model wants, by dotted path."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from xbuf._core import dtypes
+from xbuf._core.buffer import AnyBuffer
+from xbuf._core.errors import PlanError, printable, suggest
+from xbuf._core.shape import Shape
+from xbuf._device import arrays, trees
+from xbuf._device.buffer import Buffer
+from xbuf._lazy.checkpoint import Checkpoint
+from xbuf._transfer.leaves import Leaf, as_leaf, is_array, shape_of
+
+# Searching for near names is slow, so a long list of problems gets hints only at its start.
+_MOST_HINTS = 50
+
+
+def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
+    """Return the leaves to load, and a function that puts their arrays into the model's structure."""
+    model = trees.flatten(like)
+    offered: Mapping[str, Any] = source if isinstance(source, Checkpoint) else arrays_by_path(source)
+    wanted = {path: value for path, value in zip(model.paths, model.leaves, strict=True) if is_array(value)}
+    random = random_state(wanted)
+    leaves, missing, problems, used = [], [], [], set()
+    for path, value in wanted.items():
+        key = path if path in offered or path else "array"
+        if key not in offered and isinstance(source, Checkpoint):
+            key = source._alias(path) or key
+        used.add(key)
+        if key in offered:
+            leaf = as_leaf(path, offered[key])
+        elif path not in random:
+            missing.append(path)
+            continue
+        elif isinstance(value, jax.ShapeDtypeStruct):
+            leaf = as_leaf(path, _fresh(path, value))
+        else:
+            continue
+        leaf, problem = _fit(leaf, value)
+        leaves.append(leaf)
+        problems += [f"{path}: {problem}"] if problem else []
+
+    spare = [key for key in offered if key not in used]
+    for at, path in enumerate(missing):
+        problems.append(
+            f"{path}: is missing from the source.{suggest(path, spare) if at < _MOST_HINTS else ''}"
+        )
+    for at, key in enumerate([] if isinstance(source, Checkpoint) else spare):
+        problems.append(
+            f"{key}: is extra, as the model has no such leaf.{suggest(key, missing) if at < _MOST_HINTS else ''}"
+        )
+    raise_all(problems, "The source does not fit the model")
+
+    def rebuild(loaded: list[Any]) -> Any:
+        found = {leaf.path: array for leaf, array in zip(leaves, loaded, strict=True)}
+        for path, value in wanted.items():
+            if path in found and isinstance(value, AnyBuffer):
+                found[path] = Buffer(found[path], value.tags)
+        return model.rebuild(
+            [found.get(path, value) for path, value in zip(model.paths, model.leaves, strict=True)]
+        )
+
+    return leaves, rebuild
+
+
+def arrays_by_path(tree: Any) -> dict[str, Any]:
+    flat = trees.flatten(tree)
+    return {path: value for path, value in zip(flat.paths, flat.leaves, strict=True) if is_array(value)}
+
+
+def raise_all(problems: list[str], headline: str) -> None:
+    if problems:
+        lines = "".join(f"\n  {printable(problem)}" for problem in problems)
+        raise PlanError(f"{headline}, in {len(problems)} place{'s' * (len(problems) > 1)}:{lines}")
+
+
+def random_state(leaves: Mapping[str, Any]) -> set[str]:
+    """Return the paths of PRNG keys and of the counters that Flax keeps beside them, which no checkpoint has."""
+    keys = {path for path, value in leaves.items() if arrays.is_key(value)}
+    return keys | {path.removesuffix("key") + "count" for path in keys if path.rpartition(".")[2] == "key"}
+
+
+def _fresh(path: str, abstract: Any) -> Any:
+    """Return the value of random state that is neither in the source nor concrete: a key seeded by its path."""
+    if not arrays.is_key(abstract):
+        return np.zeros(abstract.shape, abstract.dtype)
+    with jax.set_mesh(None):
+        return jax.random.split(
+            jax.random.key(zlib.crc32(path.encode()) >> 1, impl=_generator(abstract)), abstract.shape
+        )
+
+
+def _generator(keys: Any) -> Any:
+    found = []
+    jax.eval_shape(lambda keys: found.append(jax.random.key_impl(keys)), jax.ShapeDtypeStruct((), keys.dtype))
+    return found[0]
+
+
+def _fit(leaf: Leaf, model: Any) -> tuple[Leaf, str | None]:
+    """Return the leaf with the model's wishes, and what is wrong with it."""
+    array = model._array if isinstance(model, Buffer) else model
+    shape, dtype, prng = shape_of(model), model.dtype, None
+    if arrays.is_key(array):
+        prng, words = _generator(array), jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype))
+        shape, dtype = Shape._of((*shape, *words.shape), (*shape.tags, *[None] * words.ndim)), words.dtype
+    have = leaf.value
+    if problem := misshapen(have.shape, shape):
+        return leaf, f"{problem}, where the model wants {shape}.{_hint(have.shape, shape)}"
+    if prng and leaf.prng and str(leaf.prng) != str(prng):
+        return leaf, f"holds keys of {leaf.prng}, where the model wants {prng}."
+    convertible = dtypes.is_wide_float(have.dtype) and dtypes.is_wide_float(dtype)
+    if not convertible and (
+        dtypes.kind(dtype) == "other" or arrays.canonical(have.dtype) != arrays.canonical(dtype)
+    ):
+        advice = (
+            "Dequantise it with map, or if it has no scales"
+            if dtypes.is_wide_float(dtype)
+            else "If that is meant"
+        )
+        return leaf, f"is {have.dtype}, where the model wants {dtype}. {advice}, convert it with astype."
+    sharding = getattr(array, "sharding", None) if getattr(array, "committed", True) else None
+    tagged = have if any(have.tags) else have.with_tags(shape)
+    return replace(
+        leaf, value=tagged, prng=prng, sharding=sharding, dtype=dtypes.native(dtype) if convertible else None
+    ), None
+
+
+def misshapen(have: Shape, want: Shape) -> str | None:
+    """Say so if the sizes differ, or the tags where both have one."""
+    fits = tuple(have) == tuple(want) and all(
+        not a or not b or a == b for a, b in zip(have.tags, want.tags, strict=True)
+    )
+    return None if fits else f"has {have}"
+
+
+def _hint(have: Shape, want: Shape) -> str:
+    if tuple(have) == tuple(want) and set(have.tags) != set(want.tags):
+        return " The tags differ: use rename."
+    if tuple(have) in (tuple(want)[::-1], (*want[:-2], *want[:-3:-1])):
+        return " This is the transpose of what the model wants."
+    if sorted(have) == sorted(want):
+        return " The axes are in another order: use transpose."
+    if have.size == want.size:
+        return " The number of elements agrees: use rearrange."
+    return " Use pad or slice, if the sizes are meant to differ." if have.ndim == want.ndim else ""

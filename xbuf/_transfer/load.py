@@ -1,0 +1,130 @@
+"""`load` and `plan`."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from xbuf._core.dtypes import DTypeLike
+from xbuf._core.errors import ArgumentError
+from xbuf._device import sharding, trees
+from xbuf._device.hosts import Hosts
+from xbuf._device.platform import Platform
+from xbuf._device.sharding import Shard
+from xbuf._host.memory import collector_paused
+from xbuf._lazy import checkpoint
+from xbuf._lazy.checkpoint import Checkpoint
+from xbuf._transfer import like as likeness
+from xbuf._transfer.leaves import Leaf, as_leaf, is_array, tree_dtype
+from xbuf._transfer.plans import Plan
+from xbuf._transfer.progress import Progress
+
+
+def load(
+    source: Any,
+    *,
+    platform: Platform | str | None = None,
+    mesh: Mesh | None = None,
+    shard: Shard = None,
+    dtype: DTypeLike = None,
+    like: Any = None,
+    budget: int | str | None = None,
+    progress: Progress = None,
+) -> Any:
+    """Read a checkpoint, or a tree of views, into the same tree of `jax.Array`.
+
+    The arrays are ready, independent of the files and of each other, and safe to donate.
+
+    - `source`: what `open` takes (giving a flat dict), a `Checkpoint`, or a pytree of buffers and arrays.
+    - `platform`, `mesh`: where to. By default the current mesh, or else JAX's default device.
+    - `shard`: `{tag: mesh axis, axes or None}`, "auto", or a sharding or a tree of them. What no rule names
+      is replicated, and where two tags of a leaf want one mesh axis, the earlier rule wins.
+    - `dtype`: converts floats of 16 bits or more, except views with an `astype` of their own.
+    - `like`: the model's parameters, abstract or not. They give the structure, the float dtypes and the
+      shardings, and every leaf that does not match is listed in one error.
+    - `budget`: the most host memory to use beside the result, in bytes or as "512MB".
+    - `progress`: `None` for a bar on a terminal when it is slow, a bool, or a function of `(done, total)`.
+
+    >>> xbuf.save({"w": np.zeros((8, 4), "float32")}, "model")
+    >>> views = {"embed": xbuf.open("model")["w"].rearrange("vocab embed -> embed vocab")}
+    >>> mesh = xbuf.Platform("cpu").mesh(model=4)
+    >>> embed = xbuf.load(views, mesh=mesh, shard={"vocab": "model"}, dtype="bfloat16")["embed"]
+    >>> embed.shape, embed.dtype, embed.addressable_shards[0].data.shape
+    ((4, 8), dtype(bfloat16), (4, 2))
+    """
+    hosts = Hosts(_spans_processes(mesh, shard, like))
+    options: dict[str, Any] = {
+        "platform": platform,
+        "mesh": mesh,
+        "shard": shard,
+        "dtype": dtype,
+        "like": like,
+    }
+    # The first exchange also sets up the connections, which must not wait for slow work.
+    hosts.exchange("")
+    return hosts.each(lambda: plan(source, **options, budget=budget, progress=progress)._run())
+
+
+def plan(
+    source: Any,
+    *,
+    platform: Platform | str | None = None,
+    mesh: Mesh | None = None,
+    shard: Shard = None,
+    dtype: DTypeLike = None,
+    like: Any = None,
+    budget: int | str | None = None,
+    progress: Progress = None,
+) -> Plan:
+    """Check and work out a `load` with the same arguments, without reading any weight.
+
+    The plan prints as a table, in a terminal and in a notebook, and its `run()` loads. It also has
+    `bytes_per_device`, `bytes_to_read`, `staging`, `unused` and `fits`, all for this process.
+
+    >>> xbuf.save({"w": np.zeros((1000, 4), "float32"), "step": np.int32(7)}, "model")
+    >>> views = {"embed": xbuf.open("model")["w"].with_tags("vocab embed")}
+    >>> xbuf.plan(views, mesh=xbuf.Platform("cpu").mesh(model=4), shard={"vocab": "model"})
+    leaf   array                         placement                   shard     per device
+    embed  float32[vocab=1000, embed=4]  vocab over model on 4 cpus  [250, 4]  4 kB
+    <BLANKLINE>
+    1 leaf: 4 kB per device, 16 kB to read, ... of staging memory.
+    1 unused key: step
+    """
+    with collector_paused():
+        if isinstance(source, str | os.PathLike):
+            source = checkpoint.open(source)
+        leaves, rebuild = take_apart(source) if like is None else likeness.match(source, like)
+        platform = Platform(platform) if isinstance(platform, str) else platform
+        shardings = sharding.place([leaf.placing for leaf in leaves], platform, mesh, shard)
+        return Plan(leaves, shardings, rebuild, tree_dtype(dtype), budget, progress)
+
+
+def take_apart(tree: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
+    """Return the arrays of a tree, and a function that puts others in their places."""
+    if isinstance(tree, Checkpoint):
+        keys = list(tree)
+        return [as_leaf(key, tree[key]) for key in keys], lambda new: dict(zip(keys, new, strict=True))
+    flat = trees.flatten(tree)
+    places = [at for at, value in enumerate(flat.leaves) if is_array(value)]
+    if flat.paths == [""] and not places:
+        raise ArgumentError(
+            f"A {type(tree).__name__} is no array and no pytree. Pass a dict of arrays, or register the class with JAX."
+        )
+
+    def rebuild(new: list[Any]) -> Any:
+        replaced = dict(zip(places, new, strict=True))
+        return flat.rebuild([replaced.get(at, value) for at, value in enumerate(flat.leaves)])
+
+    return [as_leaf(flat.paths[at], flat.leaves[at]) for at in places], rebuild
+
+
+def _spans_processes(mesh: Mesh | None, shard: Shard, like: Any) -> bool:
+    """Return whether other processes take part, from what they all know before any file is opened."""
+    if not jax.distributed.is_initialized():
+        return False
+    if isinstance(mesh := mesh or sharding.current_mesh(), Mesh):
+        return bool(mesh.is_multi_process)
+    placed = [getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(like if shard is None else shard)]
+    return shard == "auto" or any(map(sharding.spans_processes, placed))

@@ -1,0 +1,176 @@
+"""What a save writes: a tensor for each key, with the claims that give it its values."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import DType
+from xbuf._core.errors import ArgumentError, PlanError, suggest
+from xbuf._core.nest import Box, Nest, box_sizes, whole
+from xbuf._core.shape import Shape
+from xbuf._device import arrays, download
+from xbuf._device.hosts import Hosts
+from xbuf._files.safetensors import CODES
+from xbuf._files.source import Source
+from xbuf._lazy import coverage, nodes
+from xbuf._lazy.backward import Backward
+from xbuf._lazy.buffer import LazyBuffer
+from xbuf._lazy.claims import Assembler, Claim
+from xbuf._lazy.nodes import Contents, Node
+from xbuf._transfer import like
+from xbuf._transfer.leaves import Leaf, as_leaf, asked_dtype
+
+
+@dataclass(slots=True)
+class Output:
+    key: str
+    shape: Shape
+    dtype: DType
+    claims: list[Claim]
+    base: Node | None = None
+    """The stored tensor, flat, for the elements that nobody claims."""
+    prng: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in CODES:
+            advice = "bitcast it to uint8" if dtypes.bits(self.dtype) < 8 else "convert it with astype"
+            raise ArgumentError(
+                f"{self.key!r} is {self.dtype}, which safetensors cannot hold. Leave it out, or {advice}."
+            )
+        if self.shape.size * dtypes.bits(self.dtype) % 8:
+            raise ArgumentError(
+                f"{self.key!r} has an odd number of 4-bit values, and safetensors packs two to a byte. Pad it."
+            )
+        if self.key == "__metadata__":
+            raise ArgumentError("safetensors reserves the key '__metadata__'. Rename that leaf.")
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.size * dtypes.bits(self.dtype) // 8
+
+
+def _parts(leaf: Leaf, hosts: Hosts) -> Iterator[tuple[Box, Node, int]]:
+    """Yield each distinct shard of a leaf, its values, and the process that writes it."""
+    value = leaf.value
+    if isinstance(value, LazyBuffer):
+        yield whole(value.shape), value._node, 0
+    elif hosts.count == 1 or value.array.is_fully_addressable:
+        yield whole(value.shape), download.as_node(value.array), 0
+    else:
+        local, holders = download.local_shards(value.array), dict[Box, set[int]]()
+        for device, index in value.sharding.devices_indices_map(tuple(value.shape)).items():
+            holders.setdefault(arrays.box_of(index, value.shape), set()).add(device.process_index)
+        for box, processes in holders.items():
+            yield box, local.get(box) or Node(box_sizes(box), value.dtype), min(processes)
+
+
+def as_they_are(leaves: list[Leaf], dtype: DType | None, hosts: Hosts) -> list[Output]:
+    """Return a tensor for each leaf, under its dotted path."""
+    outputs = []
+    for leaf in leaves:
+        shape, key = leaf.value.shape, leaf.path or "array"
+        claims = [
+            Claim(Nest.of_box(shape, box), node, owner, repr(key))
+            for box, node, owner in _parts(leaf, hosts)
+            if node.size
+        ]
+        outputs.append(
+            Output(
+                key,
+                shape,
+                dtypes.native(asked_dtype(leaf, dtype)),
+                claims,
+                None,
+                leaf.prng and str(leaf.prng),
+            )
+        )
+    return outputs
+
+
+def through_views(
+    tree: Any, views: Any, rest: str, dtype: DType | None, hosts: Hosts, assembler: Assembler
+) -> tuple[list[Output], Contents]:
+    """Return the tensors of the checkpoint that the views read, with the tree's values, and that checkpoint."""
+    backward = Backward(assembler, hosts.count > 1)
+    for leaf, view in _pair(like.arrays_by_path(tree), like.arrays_by_path(views)):
+        for box, node, owner in _parts(leaf, hosts):
+            backward.add(repr(leaf.path), view._node, box, node, owner, view._keeps_dtype)
+    backward.finish()
+    if backward.contents is None:
+        raise PlanError("The views read no checkpoint, so there are no keys to save to. Save without views.")
+    entries = backward.contents.catalog.entries
+    unread = [key for key in entries if key not in backward.claims]
+    if unread and rest == "error":
+        raise PlanError(
+            f"The views do not read {len(unread)} of the checkpoint's keys: {', '.join(map(repr, unread[:20]))}"
+            f"{', ...' * (len(unread) > 20)}. Add views of them, or pass rest='copy' or rest='drop'."
+        )
+    keys = [key for key in entries if rest == "copy" or key in backward.claims]
+    outputs = copies(backward.contents, keys, dtype, backward.exact)
+    for output in outputs:
+        output.claims = backward.claims.get(output.key, [])
+    return outputs, backward.contents
+
+
+def copies(
+    contents: Contents, keys: Iterable[str], dtype: DType | None, exact: Collection[str] = ()
+) -> list[Output]:
+    """Return tensors of a checkpoint as they are stored, but for `dtype`."""
+    return [
+        Output(
+            key,
+            Shape._of(entry.shape, entry.tags),
+            dtype
+            if dtype is not None and dtypes.is_wide_float(entry.dtype) and key not in exact
+            else entry.dtype,
+            [],
+            nodes.Stored(contents, (key,), (math.prod(entry.shape),), entry.dtype),
+            entry.prng,
+        )
+        for key in keys
+        for entry in [contents.catalog.entries[key]]
+    ]
+
+
+def _pair(values: dict[str, Any], views: dict[str, Any]) -> list[tuple[Leaf, LazyBuffer]]:
+    """Match the leaves of a tree to their views by path, or list all that do not match."""
+    random = like.random_state(values)
+    spare, idle = (
+        [path for path in values if path not in views and path not in random],
+        [path for path in views if path not in values],
+    )
+    problems = [
+        f"{path}: has no view, so it would not be saved.{suggest(path, idle[:1000])}" for path in spare
+    ]
+    problems += [f"{path}: has a view, but is missing from the tree." for path in idle]
+    pairs = [(as_leaf(path, values[path]), view) for path, view in views.items() if path in values]
+    for leaf, view in pairs:
+        if not isinstance(view, LazyBuffer):
+            problems.append(
+                f"{leaf.path}: its view is {type(view).__name__}, which is not from a checkpoint."
+            )
+        elif problem := like.misshapen(leaf.value.shape, view.shape):
+            problems.append(f"{leaf.path}: {problem}, where its view has {view.shape}.")
+    like.raise_all(problems, "The tree does not fit the views")
+    return pairs
+
+
+def reads(outputs: list[Output]) -> Counter[Source]:
+    """Return about how many bytes each source has to deliver."""
+    found: Counter[Source] = Counter()
+    roots = {claim.value: None for output in outputs for claim in output.claims}
+    for output in outputs:
+        if output.base and not coverage.covers([claim.nest for claim in output.claims], output.shape.size):
+            roots[output.base] = None
+    for root in roots:
+        for stored, nest in (
+            coverage.reads(root) if any(isinstance(node, nodes.Stored) for node in nodes.walk(root)) else ()
+        ):
+            for key, part in coverage.by_key(stored, nest):
+                found[stored.contents.catalog.entries[key].source] += part.size * stored.dtype.itemsize
+    return found

@@ -1,0 +1,274 @@
+"""A load that has been checked and worked out, but not run."""
+
+from __future__ import annotations
+
+import math
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from xbuf._core import dtypes
+from xbuf._core.dtypes import DType
+from xbuf._core.errors import CastError, PlanError, PrecisionWarning
+from xbuf._core.units import format_bytes, parse_bytes
+from xbuf._device import arrays, download, sharding
+from xbuf._device.arrays import Device
+from xbuf._device.buffer import Buffer
+from xbuf._device.hosts import Hosts
+from xbuf._device.pipeline import Pipeline
+from xbuf._device.platform import memory_of
+from xbuf._device.upload import Adoption, Upload, Wanted
+from xbuf._lazy import coverage, nodes, schedule
+from xbuf._lazy.buffer import LazyBuffer
+from xbuf._lazy.pieces import pull_box
+from xbuf._transfer import tables
+from xbuf._transfer.leaves import Leaf, asked_dtype
+from xbuf._transfer.progress import Progress, reporting
+
+
+class Plan:
+    """What a load will read and hold in this process. `xbuf.plan` makes one."""
+
+    def __init__(
+        self,
+        leaves: list[Leaf],
+        shardings: list[Sharding],
+        rebuild: Callable[[list[Any]], Any],
+        dtype: DType | None = None,
+        budget: int | str | None = None,
+        progress: Progress = False,
+    ) -> None:
+        self._leaves, self._shardings, self._rebuild, self._progress = leaves, shardings, rebuild, progress
+        self._budget = schedule.DEFAULT_BUDGET if budget is None else parse_bytes(budget, "budget")
+        self._rounded: list[str] = []
+        self._narrowed: list[Leaf] = []
+        self._dtypes = self._settle_dtypes(arrays.supported(dtype, "The tree") if dtype is not None else None)
+        self._uploads = self._plan_uploads()
+        if budget is not None and self.staging > self._budget:
+            raise PlanError(
+                f"This load needs {format_bytes(self.staging)} of staging memory, which is over the budget of "
+                f"{format_bytes(self._budget)}. Raise the budget, or give each map more axes to cut along."
+            )
+
+    def _settle_dtypes(self, dtype: DType | None) -> list[DType]:
+        """Return each leaf's dtype on the devices, noting those that 32-bit mode narrows."""
+        settled, held = [], {}
+        for leaf in self._leaves:
+            asked = asked_dtype(leaf, dtype)
+            if asked not in held:
+                narrow = asked if dtypes.kind(asked) == "other" else arrays.canonical(asked)
+                held[asked] = arrays.supported(narrow, leaf.name)
+            settled.append(held[asked])
+            if held[asked].itemsize < asked.itemsize:
+                self._narrowed.append(leaf)
+                self._rounded += [leaf.name] if dtypes.kind(asked) != "int" and dtype is None else []
+        return settled
+
+    def _plan_uploads(self) -> list[tuple[list[int], Upload]]:
+        """Return each way to the devices, with the leaves that take it. The rest are on devices already."""
+        routes: dict[bool, dict[int, Wanted]] = {}
+        in_place = {each: arrays.shares_memory(next(iter(each.device_set))) for each in set(self._shardings)}
+        for at, (leaf, placed, dtype) in enumerate(
+            zip(self._leaves, self._shardings, self._dtypes, strict=True)
+        ):
+            value = leaf.value
+            # A conversion on the devices would not notice overflow.
+            if isinstance(value, LazyBuffer) or (value.dtype != dtype and value.array.is_fully_addressable):
+                node = value._node if isinstance(value, LazyBuffer) else download.as_node(value.array)
+                wanted = Wanted(lambda leaf=leaf: leaf.name, nodes.cast(node, dtype), placed)  # type: ignore[misc]
+                routes.setdefault(in_place[placed], {})[at] = wanted
+        return [
+            (list(wanted), (Adoption if adopts else Pipeline)(list(wanted.values()), self._budget))
+            for adopts, wanted in routes.items()
+        ]
+
+    @property
+    def _reads(self) -> Counter[Any]:
+        return sum((upload.reads for _, upload in self._uploads), Counter())
+
+    @property
+    def bytes_to_read(self) -> int:
+        """The bytes that this process reads from files."""
+        return sum(schedule.stored(self._reads).values())
+
+    @property
+    def staging(self) -> int:
+        """The most host memory that the load holds beside its result."""
+        return max((upload.staging for _, upload in self._uploads), default=0)
+
+    @cached_property
+    def _held(self) -> tuple[Counter[Device], int]:
+        """The bytes on each device, and those in host memory, where replicas are shared."""
+        held: Counter[Device] = Counter()
+        host = 0
+        kinds = Counter(
+            zip(
+                self._shardings, (tuple(leaf.value.shape) for leaf in self._leaves), self._dtypes, strict=True
+            )
+        )
+        for (placed, shape, dtype), count in kinds.items():
+            nbytes = count * math.prod(placed.shard_shape(shape)) * dtypes.bits(dtype) // 8
+            for devices in arrays.shards(placed, shape).values():
+                if devices[0].platform == "cpu" or placed.memory_kind != devices[0].default_memory().kind:
+                    host += nbytes
+                held.update(
+                    dict.fromkeys(devices, nbytes * (placed.memory_kind == devices[0].default_memory().kind))
+                )
+        return held, host
+
+    @property
+    def bytes_per_device(self) -> int:
+        """The bytes of the result on the fullest of this process's devices."""
+        return max(self._held[0].values(), default=0)
+
+    def _shortage(self) -> str | None:
+        held, host = self._held
+        needs = [
+            (f"{device.platform}:{device.id}", nbytes, memory_of(device))
+            for device, nbytes in held.items()
+            if device.platform != "cpu"
+        ]
+        rooms = [(name, nbytes, use.limit - (use.in_use or 0)) for name, nbytes, use in needs if use.limit]
+        for name, nbytes, room in [*rooms, ("host memory", host, arrays.host_memory())]:
+            if nbytes > room:
+                return (
+                    f"The result does not fit: it needs {format_bytes(nbytes)} of {name}, which has room for "
+                    f"{format_bytes(room)}. Shard over more devices, or use a narrower dtype."
+                )
+        return None
+
+    @property
+    def fits(self) -> bool:
+        """Whether the devices have room for the result now."""
+        return self._shortage() is None
+
+    @cached_property
+    def unused(self) -> list[str]:
+        """The keys of the checkpoints that are not read, or are read only in part."""
+        found = coverage.unused(
+            leaf.value._node for leaf in self._leaves if isinstance(leaf.value, LazyBuffer)
+        )
+        return [key for keys in found.values() for key in keys]
+
+    def run(self) -> Any:
+        """Load, and return the tree."""
+        hosts = Hosts(any(sharding.spans_processes(each) for each in set(self._shardings)))
+        hosts.exchange("")
+        return hosts.each(self._run)
+
+    def _run(self, wait: bool = True) -> Any:
+        if shortage := self._shortage():
+            raise PlanError(shortage)
+        if self._rounded:
+            warn(
+                f"{', '.join(self._rounded[:3])}{' and others' * (len(self._rounded) > 3)}: 64-bit floats are "
+                f"rounded to 32 bits. Pass dtype='float32' to accept that, or to keep them {arrays.X64_ADVICE}."
+            )
+        if schedule.prepare(self._reads):
+            self._uploads = self._plan_uploads()
+        with self._cleaning_up():
+            return self._rebuild(self._arrays(wait))
+
+    def _arrays(self, wait: bool) -> list[Any]:
+        made: dict[int, Any] = {}
+        with reporting(
+            self._progress, "Loading", sum(upload.nbytes for _, upload in self._uploads)
+        ) as advance:
+            for numbers, upload in self._uploads:
+                made.update(zip(numbers, upload.run(advance), strict=True))
+        for at, leaf in enumerate(self._leaves):
+            if at not in made:
+                assert isinstance(leaf.value, Buffer)
+                made[at] = arrays.moved(_converted(leaf, leaf.value, self._dtypes[at]), self._shardings[at])
+            if leaf.prng:
+                with jax.set_mesh(None):
+                    made[at] = jax.random.wrap_key_data(made[at], impl=leaf.prng)
+        result = [made[at] for at in range(len(made))]
+        return jax.block_until_ready(result) if wait else result  # type: ignore[no-any-return, no-untyped-call]
+
+    @contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            for leaf in self._narrowed if isinstance(error, CastError) else ():
+                if str(error).startswith(f"{leaf.name}: "):
+                    error.args = (
+                        f"{str(error).partition('. Use')[0]}. To keep 64 bits, {arrays.X64_ADVICE}.",
+                    )
+            # Whoever keeps the error, as a notebook does, would keep what was loaded through its frames.
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+
+    def _table(self) -> tables.Table:
+        rows = [("leaf", "array", "placement", "shard", "per device")]
+        for leaf, placed, dtype in list(zip(self._leaves, self._shardings, self._dtypes, strict=True))[
+            : tables.MOST_ROWS
+        ]:
+            shape, value = leaf.value.shape, leaf.value
+            staged = isinstance(value, LazyBuffer) and any(
+                isinstance(piece.node, nodes.Computed) for piece in pull_box(value._node)
+            )
+            part = placed.shard_shape(tuple(shape))
+            size = format_bytes(math.prod(part) * dtypes.bits(dtype) // 8) + ", staged" * staged
+            rows.append(
+                (
+                    leaf.path,
+                    f"{dtype}[{shape._text()}]",
+                    sharding.describe(placed, shape),
+                    str(list(part)),
+                    size,
+                )
+            )
+        count, unused = len(self._leaves), self.unused
+        notes = [
+            *([f"... and {count - tables.MOST_ROWS} more leaves."] if count > tables.MOST_ROWS else []),
+            f"{count} {'leaf' if count == 1 else 'leaves'}: {format_bytes(self.bytes_per_device)} per device, "
+            f"{format_bytes(self.bytes_to_read)} to read, {format_bytes(self.staging)} of staging memory.",
+            *(
+                [
+                    f"{len(unused)} unused key{'s' * (len(unused) > 1)}: {', '.join(unused[:20])}{', ...' * (len(unused) > 20)}"
+                ]
+                if unused
+                else []
+            ),
+            *filter(None, [self._shortage()]),
+        ]
+        return tables.Table(rows, notes)
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+
+def _converted(leaf: Leaf, value: Buffer, dtype: DType) -> jax.Array:
+    """Convert an array that other processes hold part of, where it is."""
+    result = value.astype(dtype).array
+    if value.dtype != dtype and bool((jax.numpy.isinf(result) != jax.numpy.isinf(value.array)).any()):
+        raise CastError(
+            f"{leaf.name}: a value does not fit {dtype}. Use a wider dtype, or scale the values first."
+        )
+    return result
+
+
+def warn(message: str) -> None:
+    """Give a `PrecisionWarning` at the line that called into xbuf."""
+    package = str(Path(__file__).parents[1])
+    outside = (
+        not frame.f_code.co_filename.startswith(package) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    warnings.warn(message, PrecisionWarning, stacklevel=[*outside, True].index(True) + 1)
