@@ -10,7 +10,7 @@ import numpy.typing as npt
 from xbuf._core.errors import ArgumentError
 
 DType: TypeAlias = np.dtype[Any]
-DTypeLike: TypeAlias = npt.DTypeLike
+DTypeLike: TypeAlias = npt.DTypeLike | None
 Array: TypeAlias = npt.NDArray[Any]
 Kind: TypeAlias = Literal["bool", "int", "float", "complex", "other"]
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -214,8 +214,9 @@ def box_sizes(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
-def box_slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, stop) for start, stop in box)
+def box_slices(box: Box) -> Any:
+    """Return the index of a box. The `...` keeps the result an array where there are no axes."""
+    return (*(slice(start, stop) for start, stop in box), ...)
 
 
 def enclosing(boxes: Iterable[Box]) -> Box:

@@ -59,11 +59,11 @@ def by_position(shape: Shape, values: Pairs) -> dict[int, Any]:
 
 def words(axes: Any) -> list[Any]:
     """Return several axes or tags as a list, in which "..." has become `...`."""
-    items = axes.split() if isinstance(axes, str) else axes if isinstance(axes, Iterable) else [axes]
+    items: Any = axes.split() if isinstance(axes, str) else axes if isinstance(axes, Iterable) else [axes]
     items = [... if isinstance(item, str) and item == "..." else item for item in items]
     if items.count(...) > 1:
         raise ShapeError(f"{axes!r} has '...' more than once.")
-    return items
+    return list(items)
 
 
 def with_tags(shape: Shape, tags: Tags) -> Shape:

@@ -17,7 +17,7 @@ def parse_bytes(size: int | str, name: str) -> int:
     count = match and float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or " ")
     if not count or count < 1:
         raise ArgumentError(f"{name}={size!r} is not a size. Give a positive number of bytes, or '512MB'.")
-    return round(count)
+    return int(round(count, 0))
 
 
 def format_bytes(count: float) -> str:

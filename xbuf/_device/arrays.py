@@ -55,10 +55,8 @@ def _is_known(dtype: DType) -> bool:
 
 def is_key(array: Any) -> bool:
     """Return whether an array, real or abstract, holds PRNG keys."""
-    dtype = getattr(array, "dtype", None)
-    return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
-        dtype, jax.dtypes.prng_key
-    )
+    dtype: Any = getattr(array, "dtype", None)
+    return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
@@ -98,10 +96,14 @@ def plainly() -> Iterator[None]:
         yield
 
 
+def first_device(sharding: Sharding) -> Device:
+    """Return a device of a sharding, one of this process's if there is any."""
+    devices: set[Device] = sharding.addressable_devices or sharding.device_set
+    return min(devices, key=lambda device: device.id)
+
+
 def in_default_memory(sharding: Sharding) -> Sharding:
-    return sharding.with_memory_kind(
-        next(iter(sharding.addressable_devices or sharding.device_set)).default_memory().kind
-    )
+    return sharding.with_memory_kind(first_device(sharding).default_memory().kind)
 
 
 def share_devices(one: Sharding, other: Sharding) -> bool:

@@ -91,7 +91,7 @@ class Buffer(AnyBuffer):
         >>> xbuf.Platform("cpu").zeros((8,)).platform.name
         'cpu'
         """
-        return platforms.Platform(next(iter(self.sharding.device_set)).platform)
+        return platforms.Platform(arrays.first_device(self.sharding).platform)
 
     @property
     def shards(self) -> list[Buffer]:

@@ -76,7 +76,7 @@ class Pipeline:
 
 def _land(sent: list[Future[list[jax.Array]]]) -> None:
     """Wait until the runtime has finished with a batch's staging, which it reads after `device_put` returns."""
-    jax.block_until_ready([future.result() for future in sent])  # type: ignore[no-untyped-call]
+    jax.block_until_ready([future.result() for future in sent])
 
 
 class _Sender:

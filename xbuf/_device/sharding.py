@@ -20,7 +20,7 @@ from jax.sharding import (
 from xbuf._core.errors import ArgumentError, PlanError, printable, suggest
 from xbuf._core.shape import Shape
 from xbuf._device import trees
-from xbuf._device.arrays import Device
+from xbuf._device.arrays import Device, first_device
 
 if TYPE_CHECKING:
     from xbuf._device.platform import Platform
@@ -61,7 +61,7 @@ def spec_of(spec: Any, ndim: int) -> Spec:
 
 def partition(spec: Spec) -> PartitionSpec:
     entries = (axes[0] if len(axes) == 1 else axes or None for axes in spec)
-    return PartitionSpec(*entries) if any(spec) else PartitionSpec()  # type: ignore[no-untyped-call]
+    return PartitionSpec(*entries) if any(spec) else PartitionSpec()
 
 
 def ways(mesh: Any, axes: Iterable[str]) -> int:
@@ -70,7 +70,7 @@ def ways(mesh: Any, axes: Iterable[str]) -> int:
 
 def describe(sharding: Sharding, shape: Shape) -> str:
     """Say in a few words where an array is."""
-    device = min(sharding.device_set, key=lambda each: each.id)
+    device = first_device(sharding)
     kind = "" if sharding.memory_kind == device.default_memory().kind else f" in {sharding.memory_kind}"
     if sharding.num_devices == 1:
         return f"{device.platform}:{device.id}{kind}"
@@ -180,7 +180,7 @@ def _check_axes(axes: list[str], mesh: Mesh | None) -> Mesh:
 
 
 def _in_memory(sharding: Sharding, memory: str) -> Sharding:
-    kinds = [each.kind for each in local(sharding.device_set)[0].addressable_memories()]
+    kinds = [each.kind for each in first_device(sharding).addressable_memories()]
     if memory not in kinds:
         raise PlanError(
             f"These devices have no memory of the kind {memory!r}. Choose from {', '.join(kinds)}."

@@ -228,7 +228,7 @@ class HostBuffer(AnyBuffer):
             values = casts.convert(np.asarray(fn(*indices)), buffer.dtype)
             if not Shape(values.shape).can_broadcast_to(sizes):
                 raise ShapeError(f"generate's function gave the shape {values.shape} for indices of {sizes}.")
-            buffer._array[(*box_slices(box), ...)] = values
+            buffer._array[box_slices(box)] = values
 
         boxes = list(grid(whole(buffer.shape), block_sizes(buffer.shape, _GENERATE_BLOCK)))
         threads.for_each(threads.spread(boxes, threads.cpu_count()), work, threads.cpu_count())

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 # Past this many, copies are bound by memory and more threads only queue for the GIL.
 _MOST_THREADS = 32
+_PATIENCE_SECONDS = 2
 
 
 @cache
@@ -58,8 +59,10 @@ def for_each(
         drain(tick)
     finally:
         waiting.clear()
+        # After Ctrl-C, a thread that is stuck on a network is left behind. It keeps its memory alive.
+        interrupted = any(isinstance(error, KeyboardInterrupt) for error in errors)
         for worker in workers:
-            worker.join()
+            worker.join(_PATIENCE_SECONDS / len(workers) if interrupted else None)
     try:
         if errors:
             raise errors[0]

@@ -110,7 +110,7 @@ def _overlap(blocks: dict[int, set[Box]]) -> bool:
     owners = np.array([owner for owner, boxes in blocks.items() for _ in boxes])
     bounds = np.array([box for boxes in blocks.values() for box in boxes]).reshape(len(owners), -1, 2)
     return any(
-        ((bounds[:, :, 0] < box[:, 1]) & (box[:, 0] < bounds[:, :, 1])).all(axis=1)[owners != owner].any()
+        ((bounds[:, :, 0] < box[:, 1]) & (box[:, 0] < bounds[:, :, 1]))[owners != owner].all(axis=1).any()
         for owner, box in zip(owners, bounds, strict=True)
     )
 

@@ -160,7 +160,7 @@ class Assembler:
         counts = [count for count, _, _ in nest.loops]
         values = nodes.Strided(claim.value, Layout(counts, [step for _, _, step in nest.loops], nest.dst))
         for box in grid(whole(counts), block_sizes(counts, _CHECKED_AT_ONCE)):
-            yield schedule.read(values, box, self.cache), nest.source_view(held)[(*box_slices(box), ...)]
+            yield schedule.read(values, box, self.cache), nest.source_view(held)[box_slices(box)]
 
 
 def _once(nest: Nest) -> Nest:

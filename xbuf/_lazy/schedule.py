@@ -77,7 +77,7 @@ class Schedule:
         # What each thread may hold is several times its window: wide bands, and NumPy's temporaries.
         self._share = max(256, budget // (32 * min(cpus, 4)))
         computed: defaultdict[Computed, list[tuple[int, Piece]]] = defaultdict(list)
-        plain = []
+        plain: list[tuple[int, Piece]] = []
         for out, piece in pieces:
             (computed[piece.node] if isinstance(piece.node, Computed) else plain).append((out, piece))
 

@@ -34,8 +34,8 @@ def destination(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
     is_file = target.name.lower().endswith(".safetensors")
     if not os.fspath(path) or (target.exists() and target.is_dir() == is_file):
         raise ArgumentError(
-            f"Cannot save to {os.fspath(path)!r}, which is a {'folder' if target.is_dir() else 'file'}: a path that ends in "
-            ".safetensors names one file, and any other path a folder."
+            f"Cannot save to {os.fspath(path)!r}, which is a {'folder' if target.is_dir() else 'file'}: "
+            "a path that ends in .safetensors names one file, and any other path a folder."
         )
     return (target.parent, target.name) if is_file else (target, None)
 

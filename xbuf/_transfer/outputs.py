@@ -63,7 +63,8 @@ def _parts(leaf: Leaf, hosts: Hosts) -> Iterator[tuple[Box, Node, int]]:
         yield whole(value.shape), download.as_node(value.array), 0
     else:
         local, holders = download.local_shards(value.array), dict[Box, set[int]]()
-        for device, index in value.sharding.devices_indices_map(tuple(value.shape)).items():
+        indices: Any = value.sharding.devices_indices_map(tuple(value.shape))
+        for device, index in indices.items():
             holders.setdefault(arrays.box_of(index, value.shape), set()).add(device.process_index)
         for box, processes in holders.items():
             yield box, local.get(box) or Node(box_sizes(box), value.dtype), min(processes)

@@ -76,7 +76,7 @@ class Plan:
     def _plan_uploads(self) -> list[tuple[list[int], Upload]]:
         """Return each way to the devices, with the leaves that take it. The rest are on devices already."""
         routes: dict[bool, dict[int, Wanted]] = {}
-        in_place = {each: arrays.shares_memory(next(iter(each.device_set))) for each in set(self._shardings)}
+        in_place = {each: arrays.shares_memory(arrays.first_device(each)) for each in set(self._shardings)}
         for at, (leaf, placed, dtype) in enumerate(
             zip(self._leaves, self._shardings, self._dtypes, strict=True)
         ):
@@ -193,7 +193,7 @@ class Plan:
                 with jax.set_mesh(None):
                     made[at] = jax.random.wrap_key_data(made[at], impl=leaf.prng)
         result = [made[at] for at in range(len(made))]
-        return jax.block_until_ready(result) if wait else result  # type: ignore[no-any-return, no-untyped-call]
+        return jax.block_until_ready(result) if wait else result
 
     @contextmanager
     def _cleaning_up(self) -> Iterator[None]:
@@ -233,17 +233,12 @@ class Plan:
                 )
             )
         count, unused = len(self._leaves), self.unused
+        listed = ", ".join(unused[:20]) + ", ..." * (len(unused) > 20)
         notes = [
             *([f"... and {count - tables.MOST_ROWS} more leaves."] if count > tables.MOST_ROWS else []),
             f"{count} {'leaf' if count == 1 else 'leaves'}: {format_bytes(self.bytes_per_device)} per device, "
             f"{format_bytes(self.bytes_to_read)} to read, {format_bytes(self.staging)} of staging memory.",
-            *(
-                [
-                    f"{len(unused)} unused key{'s' * (len(unused) > 1)}: {', '.join(unused[:20])}{', ...' * (len(unused) > 20)}"
-                ]
-                if unused
-                else []
-            ),
+            *([f"{len(unused)} unused key{'s' * (len(unused) > 1)}: {listed}"] if unused else []),
             *filter(None, [self._shortage()]),
         ]
         return tables.Table(rows, notes)

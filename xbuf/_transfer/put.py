@@ -71,11 +71,11 @@ def _shared(buffer: AnyBuffer, dtype: dtypes.DType, placed: Sharding) -> jax.Arr
         if buffer.sharding.is_equivalent_to(placed, buffer.ndim):
             return buffer.array
         reason = "it is placed otherwise"
-    elif not isinstance(buffer, HostBuffer) or next(iter(placed.device_set)).platform != "cpu":
+    elif not isinstance(buffer, HostBuffer) or arrays.first_device(placed).platform != "cpu":
         reason = "only CPU devices can share memory, and only with a HostBuffer"
     else:
         shape = tuple(buffer.shape)
-        blocks = {box: buffer.array[(*box_slices(box), ...)] for box in arrays.shards(placed, shape)}
+        blocks = {box: buffer.array[box_slices(box)] for box in arrays.shards(placed, shape)}
         if dtypes.bits(dtype) < 8:
             reason = f"JAX packs {dtype}"
         elif not all(block.flags.c_contiguous for block in blocks.values()):

@@ -104,7 +104,8 @@ def save(
     planned.run(progress)
     if rounded := next(filter(None, hosts.exchange(assembler.rounded or "")), None):
         warn(
-            f"Saving rounded values to the checkpoint's dtype, first in {rounded}. Pass dtype= to choose what is stored."
+            f"Saving rounded values to the checkpoint's dtype, first in {rounded}. "
+            "Pass dtype= to choose what is stored."
         )
 
 
@@ -163,11 +164,11 @@ class _Save:
         finally:
             self._draft.discard()
         if self._source and not all(map(_is_unchanged, self._source.catalog.files)):
-            catalog = self._source.catalog
-            whole = self._name and catalog.is_folder and isinstance(catalog.folder, LocalFolder)
-            self._source.catalog = open_catalog(
-                catalog.folder.path if whole else self._folder / (self._name or "")
-            )  # type: ignore[attr-defined]
+            # The views go on to the new files. One file of a folder may have been replaced alone.
+            folder, path = self._source.catalog.folder, self._folder / (self._name or "")
+            if self._name and self._source.catalog.is_folder and isinstance(folder, LocalFolder):
+                path = folder.path
+            self._source.catalog = open_catalog(path)
 
     def _write(self, progress: Progress) -> None:
         with reporting(progress, "Saving", self._writer.nbytes) as advance:

@@ -125,7 +125,7 @@ class Writer:
         if me == min(claim.owner for claim in region.claims) and not region.is_covered:
             mine |= ~coverage.mask((claim.nest for claim in region.claims), region.size)
         edges = np.flatnonzero(np.diff(mine, prepend=False, append=False))
-        return (edges * dtypes.bits(region.dtype) // 8).reshape(-1, 2).tolist()  # type: ignore[no-any-return]
+        return (edges * dtypes.bits(region.dtype) // 8).reshape(-1, 2).tolist()
 
     def verify(self) -> None:
         """Once all processes have written, check that none has overwritten this one's values with others."""
@@ -171,7 +171,8 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         fd = os.open(path, flags)
     except FileNotFoundError:
         raise PlanError(
-            f"{path} has gone. All processes must see the same file system, and only one save at a time may write there."
+            f"{path} has gone. All processes must see the same file system, "
+            "and only one save at a time may write there."
         ) from None
     try:
         yield fd
