@@ -103,7 +103,7 @@ def main(source, prompt):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", nargs="?", default=SOURCE, help="a local folder or hf://owner/name")
-    parser.add_argument("prompt", nargs="?", default="The best way to learn a new language is")
+    parser.add_argument("prompt", nargs="?", default="The weather today is")
     if jax.config.jax_num_cpu_devices < 0:
         jax.config.update("jax_num_cpu_devices", 4)  # With no accelerator, the CPU plays four devices.
     main(**vars(parser.parse_args()))
