@@ -1,0 +1,33 @@
+"""`xbuf convert`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+import xbuf
+from xbuf._cli import output
+from xbuf._cli.arguments import Dtype, Source
+from xbuf._core.units import format_bytes, parse_bytes
+
+
+def convert(
+    source: Source,
+    out: Annotated[
+        str, typer.Argument(metavar="OUT", help="A folder, or one file that ends in .safetensors.")
+    ],
+    dtype: Dtype = None,
+    max_shard_size: Annotated[
+        str, typer.Option("--max-shard-size", metavar="SIZE", help="The most tensor data in a folder's file.")
+    ] = "5GB",
+) -> None:
+    """Write a checkpoint of any format as safetensors."""
+    limit, checkpoint = parse_bytes(max_shard_size, "--max-shard-size"), xbuf.open(source)
+    start = time.perf_counter()
+    xbuf.save(checkpoint, out, dtype=dtype, max_shard_size=limit)
+    seconds = time.perf_counter() - start
+    written = xbuf.open(out)._contents.catalog
+    output.say(
+        f"Wrote {output.count(len(written.entries), 'tensor')} to {out} in {seconds:.2f} s: "
+        f"{format_bytes(sum(file.size for file in written.files))} in {output.count(len(written.files), 'file')}."
+    )
