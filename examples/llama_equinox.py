@@ -102,7 +102,9 @@ class Llama(eqx.Module):
 def load(checkpoint):
     """Return the model with its weights, in the model's own dtype: bfloat16 on disk becomes float32."""
     config = json.loads(checkpoint.read_file("config.json"))
-    if config.get("rope_scaling") or not config.get("tie_word_embeddings"):
+    config |= config.get("rope_parameters", {})  # Newer configs nest these.
+    scaled = config.get("rope_scaling") or config.get("rope_type", "default") != "default"
+    if scaled or not config.get("tie_word_embeddings"):
         raise NotImplementedError("This model needs a scaled rotary embedding or an output layer of its own.")
     abstract = eqx.filter_eval_shape(Llama, config)  # No memory, no random weights.
     return xbuf.load(checkpoint, like={"model": abstract})["model"]  # The keys start with "model.".
@@ -112,7 +114,7 @@ def main(source, prompt):
     checkpoint = xbuf.open(source)
     tokenizer = Tokenizer.from_buffer(checkpoint.read_file("tokenizer.json"))
 
-    logits = load(checkpoint)(jnp.array(tokenizer.encode(prompt).ids))
+    logits = eqx.filter_jit(load(checkpoint))(jnp.array(tokenizer.encode(prompt).ids))
     for chance, token in zip(*jax.lax.top_k(jax.nn.softmax(logits[-1]), 5), strict=True):
         print(f"{chance:6.1%}  {prompt}{tokenizer.decode([int(token)])}")
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2Model, LlamaConfig, LlamaForCausalLM
 
 import xbuf
 from examples import gpt2, llama, llama_equinox, resnet_nnx
@@ -207,6 +208,17 @@ def test_transformers_opens_smollm_saved_back(smollm, smollm_logits, max_shard_s
     np.testing.assert_allclose(smollm_logits, transformers_logits(tmp_path, smollm.tokens), atol=1e-3)
 
 
+def test_gpt2_ports_a_model_whose_keys_have_no_prefix(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_head": 2, "n_layer": 11, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+    GPT2Model(GPT2Config(**sizes, initializer_range=0.3)).save_pretrained(tmp_path)
+
+    checkpoint, tokens = xbuf.open(tmp_path), np.arange(3, 12)
+    config = json.loads(checkpoint.read_file("config.json"))
+    logits = jax.jit(lambda params: gpt2.forward(config, params, tokens))(xbuf.load(gpt2.port(checkpoint)))
+    np.testing.assert_allclose(logits, transformers_logits(tmp_path, tokens), atol=1e-4)
+
+
 def test_llama_ports_a_model_with_its_own_output_layer(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "intermediate_size": 32, "vocab_size": 40, "num_hidden_layers": 2}
@@ -221,7 +233,7 @@ def test_llama_ports_a_model_with_its_own_output_layer(tmp_path):
 
 
 def test_equinox_agrees_with_the_plain_port(smollm, smollm_logits):
-    logits = llama_equinox.load(smollm.checkpoint)(smollm.tokens)
+    logits = eqx.filter_jit(llama_equinox.load(smollm.checkpoint))(smollm.tokens)
     np.testing.assert_allclose(logits, smollm_logits, atol=1e-3)
 
 
