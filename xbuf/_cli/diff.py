@@ -38,22 +38,20 @@ def diff(
 
 
 def _difference(x: xbuf.LazyBuffer, y: xbuf.LazyBuffer, advance: Callable[[int], None]) -> str | None:
-    against = f"{output.describe(x)} against {output.describe(y)}"
-    numbers = "other" not in (dtypes.kind(x.dtype), dtypes.kind(y.dtype))
-    if tuple(x.shape) != tuple(y.shape) or not (numbers or x.dtype == y.dtype):
-        return against
+    if tuple(x.shape) != tuple(y.shape):
+        return f"{output.describe(x)} against {output.describe(y)}"
     count, largest, nans = 0, 0.0, 0
     for left, right in streaming.runs(x, y, advance=advance):
         unequal = _unequal(left, right)
         count += int(np.count_nonzero(unequal))
-        if numbers and unequal.any():
+        if unequal.any():
             gaps = np.abs(streaming.widened(left[unequal]) - streaming.widened(right[unequal]))
             largest = float(np.fmax.reduce(gaps, initial=largest))
             nans += int(np.isnan(gaps).sum())
     parts = [] if x.dtype == y.dtype else [f"{x.dtype} against {y.dtype}"]
     if count:
         parts.append(f"{count:,} of {output.count(x.size, 'value')} changed")
-        parts += [f"by at most {largest:.3g}"] * (numbers and nans < count)
+        parts += [f"by at most {largest:.3g}"] * (nans < count)
         parts += [f"{nans:,} to or from NaN"] * bool(nans)
     elif parts:
         parts.append("with the same values")

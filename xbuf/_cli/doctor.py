@@ -1,5 +1,7 @@
 """`xbuf doctor`."""
 
+from __future__ import annotations
+
 import os
 import platform as python
 import sys

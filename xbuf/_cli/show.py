@@ -33,7 +33,7 @@ def show(
         tensor, key = tensor[_parse(index)], f"{key}[{index.strip('[] ')}]"
     values = _preview(tensor)
     output.say(f"{key}: {output.describe(tensor)}, {format_bytes(output.packed_bytes(tensor))}", "", *values)
-    if tensor.size > 1 and dtypes.kind(tensor.dtype) != "other":
+    if tensor.size > 1:
         statistics = _Statistics()
         with reporting(None, "Reading", tensor.nbytes) as advance, np.errstate(all="ignore"):
             for [run] in streaming.runs(tensor, advance=advance):
@@ -68,8 +68,7 @@ def _preview(tensor: xbuf.LazyBuffer) -> list[str]:
             # One entry more than is printed makes NumPy put the dots there.
             tensor = tensor.take(axis, [*range(_EDGE + 1), *range(size - _EDGE, size)])
     values = np.asarray(tensor)
-    spell = repr if values.dtype.kind in "SU" else str
-    words = [spell(value.item() if spell is repr else value) for value in values.flat]
+    words = list(map(str, values.flat))
     width = max(map(len, words), default=0)
     text = np.array2string(
         np.arange(values.size).reshape(values.shape),

@@ -19,7 +19,7 @@ def runs(*tensors: LazyBuffer, advance: Callable[[int], None]) -> Iterator[list[
     if not tensors[0].size:
         return
     sizes = tuple(tensors[0].shape)
-    limit = max(1, _BLOCK_BYTES // max(1, *(tensor.dtype.itemsize for tensor in tensors)))
+    limit = _BLOCK_BYTES // max(tensor.dtype.itemsize for tensor in tensors)
     for box in grid(whole(sizes), block_sizes(sizes, limit)):
         blocks = [np.asarray(tensor[box_slices(box)]).reshape(-1) for tensor in tensors]
         for start in range(0, blocks[0].size, _RUN_VALUES):
