@@ -22,29 +22,25 @@ def port(checkpoint, devices=4):
     """Describe the parameters as the model below wants them, on that many devices. No weight is read."""
     config = json.loads(checkpoint.read_file("config.json"))
     heads = config.get("num_key_value_heads") or config["num_attention_heads"]
-    group = config["num_attention_heads"] // heads
+    dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
     def layers(name):
         return checkpoint.stack("model.layers.{layer}." + name + ".weight")
 
-    def attention(name, pattern, **sizes):
+    def attention(name, pattern):
         # "head" counts key-value heads, each with its "group" of query heads, so padding it to fit
         # the devices keeps their ratio. A head of zeros adds nothing to the output.
-        view = layers("self_attn." + name).rearrange(pattern, head=heads, **sizes)
+        view = layers("self_attn." + name).rearrange(pattern, head=heads, dim=dim)
         return view.pad(head=devices * math.ceil(heads / devices))
 
     views = {
         "embed": checkpoint["model.embed_tokens.weight"].with_tags("vocab embed"),
         "layers": {
             "attn_norm": layers("input_layernorm").with_tags("layer embed"),
-            "q": attention(
-                "q_proj", "layer (head group dim) embed -> layer embed head group dim", group=group
-            ),
+            "q": attention("q_proj", "layer (head group dim) embed -> layer embed head group dim"),
             "k": attention("k_proj", "layer (head dim) embed -> layer embed head dim"),
             "v": attention("v_proj", "layer (head dim) embed -> layer embed head dim"),
-            "o": attention(
-                "o_proj", "layer embed (head group dim) -> layer head group dim embed", group=group
-            ),
+            "o": attention("o_proj", "layer embed (head group dim) -> layer head group dim embed"),
             "mlp_norm": layers("post_attention_layernorm").with_tags("layer embed"),
             "gate": layers("mlp.gate_proj").rearrange("layer mlp embed -> layer embed mlp"),
             "up": layers("mlp.up_proj").rearrange("layer mlp embed -> layer embed mlp"),
