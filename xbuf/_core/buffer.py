@@ -108,6 +108,9 @@ class AnyBuffer(Indexable):
             raise ArgumentError(f"{self!r} is not in host memory, so NumPy cannot have it without a copy.")
         return self.to_host().__array__(dtype)
 
+    def __bool__(self) -> bool:
+        raise ArgumentError(f"{self!r} has no truth value. Test its .size, or np.asarray of it.")
+
     def _details(self) -> list[str]:
         """What `repr` shows after the dtype and the shape."""
         return []

@@ -37,6 +37,13 @@ def runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
 class NeedsCopyError(ShapeError):
     """No strides give this view."""
 
+    @staticmethod
+    def of(shape: Shape, strides: tuple[int, ...], wanted: Shape) -> NeedsCopyError:
+        return NeedsCopyError(
+            f"{shape} with strides {strides} cannot be viewed as {wanted} without a copy. "
+            "Call .copy() first, or .lazy() to put the copy off until the transfer."
+        )
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Layout(Indexable):
@@ -166,10 +173,7 @@ class Layout(Indexable):
             if left == 1 and size != 1:
                 left, stride = remaining.pop()
             if left % size:
-                raise NeedsCopyError(
-                    f"{self.shape} with strides {self.strides} cannot be viewed as {shape} without a copy. "
-                    "Call .copy() first, or .lazy() to put the copy off until the transfer."
-                )
+                raise NeedsCopyError.of(self.shape, self.strides, shape)
             strides.append(stride)
             left, stride = left // size, stride * size
         return Layout(shape, strides[::-1], self.offset, self.itemsize)

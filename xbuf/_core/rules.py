@@ -36,7 +36,14 @@ def integer(value: Any, what: str) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise ArgumentError(f"{what} must be an integer, not {value!r}.")
+    traced = " A traced index cannot be checked: use it on .array." if hasattr(value, "aval") else ""
+    raise ArgumentError(f"{what} must be an integer, not {value!r}.{traced}")
+
+
+def checked_tag(tag: Any) -> str | None:
+    if tag is None or (isinstance(tag, str) and tag not in ("", "_", "...")):
+        return tag
+    raise ShapeError(f"{tag!r} cannot be a tag. A tag is a name, such as 'embed'.")
 
 
 def pairs(mapping: Mapping[Any, Any] | None, keywords: Mapping[str, Any]) -> list[tuple[Any, Any]]:
@@ -81,7 +88,7 @@ def with_tags(shape: Shape, tags: Tags) -> Shape:
             f"{tags!r} names {len(names)} axes, but {shape} has {len(shape)}. "
             "Give a tag for each axis; '_' leaves one untagged and '...' skips several."
         )
-    return shape._of(tuple(shape), tuple(names))
+    return shape._of(tuple(shape), tuple(map(checked_tag, names)))
 
 
 def rename(shape: Shape, names: Pairs) -> Shape:
@@ -94,6 +101,11 @@ def choose(shape: Shape, positions: Pairs) -> tuple[Key, Shape]:
     for position, value in chosen.items():
         integer(value, f"The index along {shape._describe(position)}")
     return index(shape, tuple(chosen.get(position, _ALL) for position in range(len(shape))))
+
+
+def without(shape: Shape, axes: Iterable[Axis]) -> Shape:
+    gone = set(map(shape.axis, axes))
+    return _assemble(shape, [axis for position, axis in enumerate(_axes(shape)) if position not in gone])
 
 
 def slices(shape: Shape, ranges: Pairs) -> tuple[Key, Shape]:
@@ -112,6 +124,16 @@ def slices(shape: Shape, ranges: Pairs) -> tuple[Key, Shape]:
         if not (start_fits and (bounds.stop is None or -size - backward <= bounds.stop <= size)):
             raise OutOfRangeError(f"({bounds.start}, {bounds.stop}) is out of range for {name} of {shape}.")
         key[position] = bounds
+    return index(shape, tuple(key))
+
+
+def region(shape: Shape, where: Pairs) -> tuple[Key, Shape]:
+    """Choose along the axes that are given an index, and slice those that are given bounds."""
+    named = by_position(shape, where)
+    ranges = {at: each for at, each in named.items() if isinstance(each, tuple | list | slice)}
+    key = list(slices(shape, ranges.items())[0])
+    for position in named.keys() - ranges.keys():
+        key[position] = integer(named[position], f"The index along {shape._describe(position)}")
     return index(shape, tuple(key))
 
 
@@ -146,7 +168,7 @@ def index(shape: Shape, key: Any) -> tuple[Key, Shape]:
             checked.append(slice(kept.start, stop if stop >= 0 else None, step))
             axes.append((len(kept), shape.tags[position]))
         else:
-            at = integer(item, "An index that is no slice, None or '...' (for a list, use take)")
+            at = integer(item, "An index (for a tag, use choose; for a list, .lazy().take)")
             if not -size <= at < size:
                 raise OutOfRangeError(
                     f"Index {at} is out of range for {shape._describe(position)} of {shape}."
@@ -175,7 +197,7 @@ def transpose(shape: Shape, axes: Axes | None) -> tuple[tuple[int, ...], Shape]:
         raise ShapeError(
             f"The order {axes!r} leaves out {left_out} of {shape}. Name every axis, or add '...'."
         )
-    return tuple(order), _assemble(shape, [_axes(shape)[position] for position in order])
+    return tuple(order), _assemble(shape, [(shape[at], shape.tags[at]) for at in order])
 
 
 def fill_in(sizes: list[int], total: int) -> list[int] | None:
@@ -234,7 +256,7 @@ def squeeze(shape: Shape, axis: Axis) -> Shape:
         raise ShapeError(
             f"Cannot squeeze {shape._describe(position)} of {shape}: its size is not 1. Use choose."
         )
-    return choose(shape, [(position, 0)])[1]
+    return without(shape, [position])
 
 
 def unsqueeze(shape: Shape, tag: str | None, position: int) -> Shape:

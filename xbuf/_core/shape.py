@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from typing import Any, SupportsIndex, overload
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache, partial
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 from xbuf._core import rules
 from xbuf._core.errors import OutOfRangeError, ShapeError, UnknownTagError, printable, suggest
 from xbuf._core.rules import Axis, Key, ShapeLike
 from xbuf._core.views import Views
+
+Places: TypeAlias = dict[str, tuple[int, int]]
+"""The position and the size of each tagged axis."""
 
 
 class Shape(Views, tuple[int, ...]):
@@ -26,8 +29,6 @@ class Shape(Views, tuple[int, ...]):
 
     _tags: tuple[str | None, ...]
     _size: int
-    _token: object
-    """Stands for these sizes and tags in caches: it hashes faster than they do, and equals no plain tuple."""
 
     def __new__(cls, sizes: ShapeLike = (), /, **tagged: int) -> Shape:
         if type(sizes) is Shape and not tagged:
@@ -41,12 +42,10 @@ class Shape(Views, tuple[int, ...]):
         if isinstance(sizes, Shape):
             return tuple(sizes), sizes.tags
         if isinstance(sizes, Mapping):
-            return tuple(rules.integer(size, f"The size of {tag!r}") for tag, size in sizes.items()), tuple(
-                sizes
-            )
-        found = tuple(
-            rules.integer(size, "A size") for size in (sizes if isinstance(sizes, Iterable) else [sizes])
-        )
+            found = tuple(rules.integer(size, f"The size of {tag!r}") for tag, size in sizes.items())
+            return found, tuple(sizes)
+        listed = sizes if isinstance(sizes, Iterable) else [sizes]
+        found = tuple(rules.integer(size, "A size") for size in listed)
         return found, (None,) * len(found)
 
     @staticmethod
@@ -57,12 +56,10 @@ class Shape(Views, tuple[int, ...]):
         if min(sizes, default=0) < 0:
             raise ShapeError(f"A size cannot be negative: {sizes}.")
         for tag in tags:
-            if tag is not None and (not isinstance(tag, str) or tag in ("", "_", "...")):
-                raise ShapeError(f"{tag!r} cannot be a tag. A tag is a name, such as 'embed'.")
-            if tag is not None and tags.count(tag) > 1:
+            if rules.checked_tag(tag) and tags.count(tag) > 1:
                 raise ShapeError(f"Duplicate tag {tag!r} in {tags}. Each axis needs a tag of its own.")
         shape = tuple.__new__(Shape, sizes)
-        shape.__dict__.update(_tags=tags, _size=math.prod(sizes), _token=object())
+        shape.__dict__.update(_tags=tags, _size=math.prod(sizes))
         return shape
 
     @property
@@ -95,6 +92,24 @@ class Shape(Views, tuple[int, ...]):
         except ShapeError:
             return False
         return True
+
+    # What the short cuts of the views need. The caches hang on the shape because its own hash is slow and
+    # leaves out the tags.
+
+    @cached_property
+    def _slicing(self) -> tuple[Key, Places, tuple[int, ...], Callable[..., Shape]]:
+        """The key that takes everything, where the tags are, the sizes, and a maker of shapes with these tags."""
+        places = {tag: (position, self[position]) for position, tag in enumerate(self._tags) if tag}
+        return rules.index(self, ...)[0], places, tuple(self), _maker(self._tags)
+
+    @cached_property
+    def _choosing(self) -> Callable[..., tuple[Key, Places, Shape]]:
+        """From some tags to that key, those places, and the shape without their axes."""
+        return lru_cache(lambda *tags: (*self._slicing[:2], rules.without(self, tags)))
+
+    @cached_property
+    def _transposed(self) -> Callable[[str | None], tuple[tuple[int, ...], Shape]]:
+        return lru_cache(partial(rules.transpose, self))
 
     def _position(self, axis: Axis) -> int:
         if not isinstance(axis, str):
@@ -164,3 +179,8 @@ class Shape(Views, tuple[int, ...]):
 
     def __repr__(self) -> str:
         return f"Shape({self._text()})" if any(self._tags) else f"Shape({tuple(self)})"
+
+
+@lru_cache
+def _maker(tags: tuple[str | None, ...]) -> Callable[..., Shape]:
+    return lru_cache(lambda *sizes: Shape._of(sizes, tags))

@@ -2,13 +2,16 @@
 
 `Shape`, `Layout` and the three buffers inherit them, and each supplies four primitives: index,
 permute, reshape and broadcast. The checks and the tags are worked out in `rules`.
+
+A rule costs fifty times the NumPy view that follows it, so `choose`, `slice` and `transpose`, which run in
+loops, take a short cut for their plainest arguments. All else, and every error, is left to the rule.
 """
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from xbuf._core import rules
 from xbuf._core.errors import ArgumentError
@@ -18,32 +21,6 @@ if TYPE_CHECKING:
     from xbuf._core.shape import Shape
 
 Bounds: TypeAlias = builtins.slice | tuple[int | None, int | None] | tuple[int | None, int | None, int | None]
-T = TypeVar("T")
-
-# A rule costs ten times the NumPy view that follows it, so the views that run in loops remember
-# their results, by the shape's token and the arguments.
-_MEMO: dict[tuple[Any, ...], Any] = {}
-_MEMO_LIMIT = 1 << 14
-
-
-def _remember(key: tuple[Any, ...], result: T) -> T:
-    if len(_MEMO) >= _MEMO_LIMIT:
-        _MEMO.clear()
-    _MEMO[key] = result
-    return result
-
-
-def _indexed(
-    rule: Callable[[Shape, rules.Pairs], tuple[Key, Shape]],
-    shape: Shape,
-    pairs: rules.Pairs,
-    key: tuple[Any, ...] | None,
-) -> tuple[Key, Shape]:
-    result = rule(shape, pairs)
-    try:
-        return _remember(key, result) if key else result
-    except TypeError:  # Lists are not hashable, nor are slices before Python 3.12.
-        return result
 
 
 class Views:
@@ -134,12 +111,18 @@ class Views:
         >>> xbuf.Shape(layer=4, head=2, dim=8).choose(layer=3, head=-1)
         Shape(dim=8)
         """
-        memo = (self.shape._token, *positions.items()) if mapping is None else None
-        try:
-            key, shape = _MEMO[memo]  # type: ignore[index]
-        except (KeyError, TypeError):
-            key, shape = _indexed(rules.choose, self.shape, rules.pairs(mapping, positions), memo)
-        return self._index(key, shape)
+        if mapping is None:
+            whole, places, shape = self.shape._choosing(*positions)
+            key = [*whole]
+            for tag in positions:
+                at = positions[tag]
+                position, size = places[tag]
+                if type(at) is not int or not -size <= at < size:
+                    break
+                key[position] = at if at >= 0 else at + size
+            else:
+                return self._index(tuple(key), shape)
+        return self._index(*rules.choose(self.shape, rules.pairs(mapping, positions)))
 
     def slice(self, mapping: Mapping[Any, Bounds] | None = None, /, **ranges: Bounds) -> Self:
         """Take `(start, stop)`, `(start, stop, step)` or a `slice` of each named axis.
@@ -149,12 +132,20 @@ class Views:
         >>> xbuf.Shape(vocab=100, embed=8).slice(vocab=(10, -10), embed=slice(None, None, -2))
         Shape(vocab=80, embed=4)
         """
-        memo = (*ranges.items(), self.shape._token, None) if mapping is None else None
-        try:
-            key, shape = _MEMO[memo]  # type: ignore[index]
-        except (KeyError, TypeError):
-            key, shape = _indexed(rules.slices, self.shape, rules.pairs(mapping, ranges), memo)
-        return self._index(key, shape)
+        if mapping is None:
+            whole, places, before, tagged = self.shape._slicing
+            key, sizes = [*whole], [*before]
+            for tag in ranges:
+                bounds = ranges[tag]
+                if not (type(bounds) is tuple and len(bounds) == 2 and tag in places):
+                    break
+                (start, stop), (position, size) = bounds, places[tag]
+                if not (type(start) is int and type(stop) is int and 0 <= start < stop <= size):
+                    break
+                key[position], sizes[position] = builtins.slice(start, stop, 1), stop - start
+            else:
+                return self._index(tuple(key), tagged(*sizes))
+        return self._index(*rules.slices(self.shape, rules.pairs(mapping, ranges)))
 
     def transpose(self, axes: Axes | None = None, /) -> Self:
         """Put the axes in this order; `...` stands for the rest. With no order, reverse them.
@@ -163,8 +154,7 @@ class Views:
         Shape(embed=8, layer=4, vocab=100)
         """
         if axes is None or type(axes) is str:
-            memo = (axes, self.shape._token)
-            order, shape = _MEMO.get(memo) or _remember(memo, rules.transpose(self.shape, axes))
+            order, shape = self.shape._transposed(axes)
         else:
             order, shape = rules.transpose(self.shape, axes)
         return self._permute(order, shape)

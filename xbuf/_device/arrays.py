@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 
 from xbuf._core import dtypes
 from xbuf._core.dtypes import DType
-from xbuf._core.errors import ArgumentError
+from xbuf._core.errors import ArgumentError, PlatformError
 from xbuf._core.nest import Box
 
 Device: TypeAlias = Any
@@ -59,6 +59,17 @@ def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def alive(array: Any) -> jax.Array:
+    """Return an array that has values now."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        raise ArgumentError("The array is abstract: it has a shape but no values. Do this outside jit.")
+    if array.is_deleted():
+        raise PlatformError(
+            "The array has been deleted, perhaps by donation to a jitted function. Use its result."
+        )
+    return array
+
+
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
     """Return the box that JAX's slices for a shard stand for."""
     return tuple(bounds.indices(size)[:2] for bounds, size in zip(index or (), shape, strict=True))
@@ -81,7 +92,7 @@ def moved(array: jax.Array, sharding: Sharding) -> jax.Array:
     """Return a copy of an array with another sharding, which shares no memory with it."""
     with jax.set_mesh(None):
         # Where a shard stays on its device, the first step shares it, whatever `may_alias` says.
-        result: jax.Array = jax.device_put(array, sharding)
+        result: jax.Array = jax.device_put(alive(array), sharding)
         return (
             jax.device_put(result, sharding, may_alias=False)
             if array.sharding.device_set & sharding.device_set
@@ -108,9 +119,8 @@ def in_default_memory(sharding: Sharding) -> Sharding:
 
 def share_devices(one: Sharding, other: Sharding) -> bool:
     """Return whether arrays with these shardings can meet in one program."""
-    return (
-        len({(getattr(each, "mesh", None), *each.device_set, each.memory_kind) for each in (one, other)}) == 1
-    )
+    same_mesh = getattr(one, "mesh", None) == getattr(other, "mesh", None)
+    return same_mesh and one.device_set == other.device_set and one.memory_kind == other.memory_kind
 
 
 def carrier(dtype: DType) -> DType:
@@ -129,10 +139,9 @@ def bitcast(array: jax.Array, dtype: DType) -> jax.Array:
     if old.kind == "b":
         return bitcast(array.astype(np.uint8), dtype)
     if old.kind == "c":
-        pairs = jnp.stack([array.real, array.imag], -1)
-        return bitcast(
-            pairs.reshape(*(array.shape or (1,))[:-1], 2 * (array.shape or (1,))[-1]), dtype
-        ).reshape(shape)
+        rows = jnp.atleast_1d(array)
+        pairs = jnp.stack([rows.real, rows.imag], -1).reshape(*rows.shape[:-1], 2 * rows.shape[-1])
+        return bitcast(pairs, dtype).reshape(shape)
     if dtype.kind == "c":
         pairs = bitcast(jnp.atleast_1d(array), np.finfo(dtype).dtype).reshape(*shape, 2)
         return lax.complex(pairs[..., 0], pairs[..., 1])

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
 from xbuf._core import rules
 from xbuf._core.buffer import AnyBuffer
@@ -101,7 +101,7 @@ class Buffer(AnyBuffer):
         >>> cpu.zeros({"embed": 8}, mesh=cpu.mesh(model=2), shard={"embed": "model"}).shards
         [Buffer(float32[embed=4], cpu:0), Buffer(float32[embed=4], cpu:1)]
         """
-        return [Buffer(shard.data, self.tags) for shard in self.array.addressable_shards]
+        return [Buffer(shard.data, self.tags) for shard in arrays.alive(self._array).addressable_shards]
 
     def wait(self) -> Buffer:
         """Block until the values are there, and return this buffer.
@@ -109,7 +109,7 @@ class Buffer(AnyBuffer):
         >>> xbuf.Platform("cpu").zeros((8,)).wait()
         Buffer(float32[8], cpu:0)
         """
-        self.array.block_until_ready()
+        arrays.alive(self._array).block_until_ready()
         return self
 
     def is_ready(self) -> bool:
@@ -118,7 +118,7 @@ class Buffer(AnyBuffer):
         >>> xbuf.Platform("cpu").zeros((8,)).wait().is_ready()
         True
         """
-        return bool(self._array.is_ready())
+        return bool(arrays.alive(self._array).is_ready())  # type: ignore[attr-defined]
 
     def delete(self) -> None:
         """Free the device memory now. Buffers that differ from this one only in their tags go with it.
@@ -151,13 +151,12 @@ class Buffer(AnyBuffer):
         lazy = LazyBuffer._of(node, self.shape)
         if out is None:
             return lazy.to_host()
+        if not isinstance(out, HostBuffer | np.ndarray):
+            raise ArgumentError(f"out must be a HostBuffer or a NumPy array, not {type(out).__name__}.")
         target = out if isinstance(out, HostBuffer) else HostBuffer(out)
-        tagged = rules.by_tag(target.shape, self.shape)
-        if (
-            target.dtype != self.dtype
-            or target.size != self.size
-            or not (tagged or tuple(target.shape) == self.shape)
-        ):
+        by_tag = rules.by_tag(target.shape, self.shape)
+        fits = target.size == self.size if by_tag else tuple(target.shape) == self.shape
+        if target.dtype != self.dtype or not fits:
             raise ShapeError(f"{self!r} does not fit out={target!r}. Give it the same dtype and sizes.")
         lazy._spread_over(target.shape)._read_into(target._writable())
         return target
@@ -173,23 +172,12 @@ class Buffer(AnyBuffer):
         Array([[0, 0, 0],
                [0, 7, 7]], dtype=int32)
         """
-        named = rules.by_position(self.shape, rules.pairs(mapping, where))
-        ranges = {at: each for at, each in named.items() if isinstance(each, tuple | list | slice)}
-        sliced = rules.slices(self.shape, ranges.items())[0][:-1]
-        items = (item if at in ranges else named.get(at, item) for at, item in enumerate(sliced))
-        key, region = rules.index(self.shape, tuple(items))
+        key, region = rules.region(self.shape, rules.pairs(mapping, where))
         source = Buffer(value) if isinstance(value, jax.Array | Buffer) else as_host(value)
         source = source._reshape(rules.assignable(source.shape, region))
+        # The device does the broadcasting, so that only the value itself travels.
         order, ordered, lined_up, _ = rules.broadcast(source.shape, region)
         update = source._permute(order, ordered)._reshape(lined_up).astype(self.dtype)._array
-        if not any(isinstance(each, jax.core.Tracer) for each in (self._array, update)):
-            placed = arrays.in_default_memory(self.sharding)
-            if isinstance(placed, NamedSharding):
-                placed = placed.update(spec=sharding.partition([]))
-            if isinstance(update, np.ndarray):
-                update = jax.make_array_from_callback(update.shape, placed, lambda _: update, self.dtype)
-            elif not arrays.share_devices(update.sharding, placed):
-                update = jax.device_put(update, placed)
         return Buffer(programs.assign(self._array, key, update) if region.size else self._array, self.shape)
 
     def _index(self, key: Key, shape: Shape) -> Buffer:

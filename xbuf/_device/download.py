@@ -52,13 +52,8 @@ class Download(Computed):
 
 def local_shards(array: jax.Array) -> dict[Box, Node]:
     """Return a node for each distinct shard that this process holds."""
-    if array.is_deleted():
-        raise PlatformError(
-            "The array has been deleted, perhaps by donation to a jitted function. Use its result."
-        )
-    distinct = {
-        arrays.box_of(shard.index, array.shape): shard for shard in reversed(array.addressable_shards)
-    }
+    held = reversed(arrays.alive(array).addressable_shards)
+    distinct = {arrays.box_of(shard.index, array.shape): shard for shard in held}
     return {box: _node(shard.data) for box, shard in distinct.items()}
 
 

@@ -18,6 +18,7 @@ from xbuf._device import arrays, sharding
 from xbuf._device import buffer as buffers
 from xbuf._device.arrays import Device
 from xbuf._device.sharding import Shard
+from xbuf._host import casts
 
 INSTALL = {
     "cpu": "pip install jax",
@@ -142,7 +143,7 @@ class Platform:
         """
         shape, dtype = Shape(shape), arrays.supported(dtypes.as_dtype(dtype), "zeros")
         [placed] = sharding.place([sharding.Leaf("zeros", shape)], self, mesh, shard, memory)
-        return buffers.Buffer(arrays.zeros(tuple(shape), dtype, placed), shape)
+        return buffers.Buffer(arrays.zeros(tuple(shape), casts.with_zero(dtype), placed), shape)
 
     def put(
         self,

@@ -6,12 +6,14 @@ otherwise be free to replicate. An axis stays split for as long as it exists and
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import AxisType, NamedSharding, Sharding
 
 from xbuf._core.dtypes import DType
@@ -22,23 +24,35 @@ Origins: TypeAlias = Sequence[int | None]
 """For each axis of a result, the axis of the input whose sharding it takes over."""
 Op: TypeAlias = Callable[..., Any]
 
-_ARGUMENT = "argument"
-"""In a frozen key, an index that the program is given at run time, so that a loop over it compiles once."""
+
+class _Region(NamedTuple):
+    """A key that can be hashed, without the starts that a program is given at run time."""
+
+    window: tuple[int | None, ...]
+    """For each axis, the length that is cut from such a start, or `None` for all of it."""
+    inside: tuple[Any, ...]
+    """The key within that window, with its slices as tuples."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return tuple(slice(*item) if isinstance(item, tuple) else item for item in self.inside)
 
 
 def index(array: Any, key: Key, shape: tuple[int, ...]) -> Any:
     positions = itertools.count()
     items = [(None if item is None else next(positions), item) for item in key[:-1]]
-    frozen, arguments = _freeze(array, key)
-    return _run(
-        _get, frozen, shape, [at for at, item in items if not isinstance(item, int)], array, *arguments
-    )
+    origins = [at for at, item in items if not isinstance(item, int)]
+    region, starts = _region(array, key)
+    return _run(_get, region, shape, origins, array, *starts)
 
 
 def assign(array: Any, key: Key, value: Any) -> Any:
     """Return the array with a region set to a value that broadcasts to it by position."""
-    frozen, arguments = _freeze(array, key)
-    return _run(_set, frozen, array.shape, range(array.ndim), array, value, *arguments)
+    if not any(isinstance(each, jax.core.Tracer) for each in (array, value)):
+        with _now():
+            value = _beside(array, value)
+    region, starts = _region(array, key)
+    return _run(_set, region, array.shape, range(array.ndim), array, value, *starts)
 
 
 def permute(array: Any, order: tuple[int, ...], shape: tuple[int, ...]) -> Any:
@@ -64,37 +78,55 @@ def bitcast(array: Any, dtype: DType, shape: tuple[int, ...]) -> Any:
     return _run(_bitcast, dtype, shape, range(len(shape)), array)
 
 
-def _freeze(array: Any, key: Key) -> tuple[tuple[Any, ...], list[int]]:
-    """Return a key that can be hashed, and the indices that were taken out of it."""
+def _beside(array: Any, value: Any) -> Any:
+    """Return a value from the host or from other devices where one program can take both it and the array."""
+    placed = arrays.in_default_memory(array.sharding)
+    if isinstance(placed, NamedSharding):
+        placed = placed.update(spec=sharding.partition([]))
+    if not isinstance(value, jax.Array):
+        return jax.make_array_from_callback(value.shape, placed, lambda _: value, value.dtype)
+    return value if arrays.share_devices(value.sharding, placed) else jax.device_put(value, placed)
+
+
+def _region(array: Any, key: Key) -> tuple[_Region, list[int]]:
+    """Take the starts out of a key, so that a loop over an index or a range compiles once."""
     traced = isinstance(array, jax.core.Tracer)
-    split = iter(sharding.spec_of(() if traced else getattr(array.sharding, "spec", ()), array.ndim))
-    frozen: list[Any] = []
-    arguments = []
+    spec = sharding.spec_of(() if traced else getattr(array.sharding, "spec", ()), array.ndim)
+    axes = zip(array.shape, spec, strict=True)
+    window: list[int | None] = []
+    inside: list[Any] = []
+    starts = []
     for item in key[:-1]:
-        # To serve an index that it does not know, XLA would gather a sharded axis.
-        fixed = item is None or next(split) or traced
-        if isinstance(item, int) and not fixed:
-            arguments.append(item)
-            frozen.append(_ARGUMENT)
-        else:
-            frozen.append((item.start, item.stop, item.step) if isinstance(item, slice) else item)
-    return tuple(frozen), arguments
+        if item is not None:
+            size, split = next(axes)
+            kept = range(size)[item] if isinstance(item, slice) else range(size)[cast(int, item) :][:1]
+            # To serve a start that it does not know, XLA would gather a sharded axis. Starts are 32-bit.
+            moves = not (traced or split) and kept.step == 1 and 0 < len(kept) < size < 2**31
+            window.append(len(kept) if moves else None)
+            if moves:
+                starts.append(kept.start)
+                item = slice(None) if isinstance(item, slice) else 0
+        inside.append((item.start, item.stop, item.step) if isinstance(item, slice) else item)
+    return _Region(tuple(window), tuple(inside)), starts
 
 
-def _thaw(frozen: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[Any, ...]:
-    given = iter(arguments)
-    return tuple(
-        next(given) if item == _ARGUMENT else slice(*item) if isinstance(item, tuple) else item
-        for item in frozen
-    )
+def _corner(region: _Region, starts: Sequence[Any]) -> list[Any]:
+    given = iter(starts)
+    return [next(given) if length else 0 for length in region.window]
 
 
-def _get(key: tuple[Any, ...], array: Any, *arguments: Any) -> Any:
-    return array[_thaw(key, arguments)]
+def _cut(region: _Region, array: Any, starts: Sequence[Any]) -> Any:
+    sizes = [length or size for length, size in zip(region.window, array.shape, strict=True)]
+    return lax.dynamic_slice(array, _corner(region, starts), sizes) if starts else array
 
 
-def _set(key: tuple[Any, ...], array: Any, value: Any, *arguments: Any) -> Any:
-    return array.at[_thaw(key, arguments)].set(value)
+def _get(region: _Region, array: Any, *starts: Any) -> Any:
+    return _cut(region, array, starts)[region.key]
+
+
+def _set(region: _Region, array: Any, value: Any, *starts: Any) -> Any:
+    part = _cut(region, array, starts).at[region.key].set(value)
+    return lax.dynamic_update_slice(array, part, _corner(region, starts)) if starts else part
 
 
 def _transpose(order: tuple[int, ...], array: Any) -> Any:
@@ -117,6 +149,13 @@ def _bitcast(dtype: DType, array: Any) -> Any:
     return arrays.bitcast(array, dtype)
 
 
+@contextmanager
+def _now() -> Iterator[None]:
+    """Work on real arrays where they are, whatever trace or mesh is current."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
 def _run(op: Op, option: Any, shape: tuple[int, ...], origins: Origins, array: Any, *others: Any) -> Any:
     """Return `op(option, array, *others)`, placed like `array`."""
     traced = any(isinstance(each, jax.core.Tracer) for each in (array, *others))
@@ -131,25 +170,35 @@ def _run(op: Op, option: Any, shape: tuple[int, ...], origins: Origins, array: A
         placed = placed.update(spec=sharding.partition(kept))
     if traced:
         return _on_mesh(partial(op, option), placed)(array, *others)
+    with _now():
+        return _run_now(op, option, placed, arrays.alive(array), others)
+
+
+def _run_now(op: Op, option: Any, placed: Sharding, array: Any, others: Sequence[Any]) -> Any:
     working = arrays.in_default_memory(placed)
     if working != placed:
         array = jax.device_put(array, arrays.in_default_memory(array.sharding))
-    result = _program(op, option, working if array.committed else None)(array, *others)
+    wanted = working if array.committed else None
+    moves_bits = op not in (_convert, _bitcast) and not arrays.is_key(array)
+    carrier = arrays.carrier(array.dtype) if moves_bits else array.dtype
+    result = _program(op, option, wanted, carrier)(array, *others)
+    if carrier != array.dtype:
+        # Within one program, XLA would move this bitcast ahead of the steps that change NaNs.
+        result = _program(_bitcast, array.dtype, wanted, carrier)(result)
     return result if working == placed else jax.device_put(result, placed)
 
 
 @lru_cache(maxsize=1024)
-def _program(op: Op, option: Any, placed: Sharding | None) -> Op:
-    def exactly(*inputs: Any) -> Any:
-        dtype = inputs[0].dtype
-        if op in (_convert, _bitcast) or arrays.is_key(inputs[0]):
-            return op(option, *inputs)
-        bits = [
-            arrays.bitcast(each, arrays.carrier(dtype)) if each.dtype == dtype else each for each in inputs
-        ]
-        return arrays.bitcast(op(option, *bits), dtype)
+def _program(op: Op, option: Any, placed: Sharding | None, carrier: DType) -> Op:
+    """Compile an operation, which sees the inputs that have the array's dtype as `carrier`."""
 
-    return jax.jit(_on_mesh(exactly, placed), out_shardings=placed)
+    def view(*inputs: Any) -> Any:
+        dtype = inputs[0].dtype
+        return op(
+            option, *(arrays.bitcast(each, carrier) if each.dtype == dtype else each for each in inputs)
+        )
+
+    return jax.jit(_on_mesh(view, placed), out_shardings=placed)
 
 
 def _on_mesh(op: Op, placed: Sharding | None) -> Op:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,12 +12,12 @@ import numpy as np
 from xbuf._core import dtypes
 from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import Array, DType, DTypeLike
-from xbuf._core.errors import ArgumentError, CastError, ShapeError
+from xbuf._core.errors import ArgumentError, ShapeError
 from xbuf._core.layout import Layout, NeedsCopyError
 from xbuf._core.nest import Box, block_sizes, box_sizes, box_slices, grid, whole
 from xbuf._core.rules import Key, ShapeLike, Tags
 from xbuf._core.shape import Shape
-from xbuf._host import casts, copying, dlpack, memory, text, threads
+from xbuf._host import casts, copying, dlpack, memory, ranges, text, threads, wrapping
 from xbuf._host import storage as storages
 
 if TYPE_CHECKING:
@@ -34,21 +33,6 @@ def plain_dtype(dtype: DType) -> DType:
     if dtype.hasobject or not dtype.itemsize or dtype.shape:
         raise ArgumentError(f"{dtype} has no fixed bytes. For strings, give a length, as in 'U16'.")
     return dtype
-
-
-def _as_array(data: Any) -> Array:
-    if isinstance(data, np.ma.MaskedArray):
-        raise ArgumentError("A HostBuffer has no mask. Pass array.filled(value).")
-    if isinstance(data, np.ndarray | np.generic):
-        return np.asarray(data)
-    if isinstance(data, AnyBuffer) and not isinstance(data, HostBuffer):
-        raise ArgumentError(f"{data!r} is not in host memory. Call its .to_host().")
-    if hasattr(data, "__dlpack__") and not isinstance(data, HostBuffer):
-        return dlpack.wrap(data)
-    try:
-        return np.asarray(memoryview(data) if isinstance(data, bytes) else data)
-    except ValueError as error:
-        raise ShapeError(f"These values do not make an array: {error}") from None
 
 
 class HostBuffer(AnyBuffer):
@@ -71,8 +55,10 @@ class HostBuffer(AnyBuffer):
     _owner: bool
 
     def __init__(self, array: Any, tags: Tags | None = None) -> None:
+        if isinstance(array, AnyBuffer) and not isinstance(array, HostBuffer):
+            raise ArgumentError(f"{array!r} is not in host memory. Call its .to_host().")
         # A view of its own, so that no later change to the caller's `array.shape` can reach it.
-        self._array = _as_array(array).view()
+        self._array = (array._array if isinstance(array, HostBuffer) else wrapping.as_array(array)).view()
         shape = array.shape if isinstance(array, HostBuffer) else Shape._of(self._array.shape)
         self.shape = shape if tags is None else shape.with_tags(tags)
         self._storage, self._owner = None, False
@@ -102,8 +88,7 @@ class HostBuffer(AnyBuffer):
         """
         dtype = plain_dtype(dtypes.as_dtype(dtype))
         layout = Layout(shape, strides, offset, dtype.itemsize)
-        block = _as_array(data if isinstance(data, np.ndarray | HostBuffer) else memoryview(data))
-        block = HostBuffer(block).items().view(np.uint8)
+        block = HostBuffer(wrapping.as_memory(data)).items().view(np.uint8)
         low, high = layout._extent
         if strides is None and offset == 0 and high != block.size:
             raise ShapeError(
@@ -136,7 +121,7 @@ class HostBuffer(AnyBuffer):
         >>> xbuf.HostBuffer.zeros((2,), "int8").array
         array([0, 0], dtype=int8)
         """
-        return HostBuffer._allocate(shape, dtype, strides, zeroed=True)
+        return HostBuffer._allocate(shape, casts.with_zero(dtypes.as_dtype(dtype)), strides, zeroed=True)
 
     @staticmethod
     def _allocate(
@@ -167,7 +152,7 @@ class HostBuffer(AnyBuffer):
         [[0, 1, 0],
          [0, 0, 1]]
         """
-        shape = Shape((shape, shape) if isinstance(shape, int) else shape)
+        shape = Shape((shape, shape) if isinstance(shape, int | np.integer) else shape)
         if shape.ndim < 2:
             raise ShapeError(f"eye needs two axes or more, not {shape}.")
         buffer = HostBuffer.zeros(shape, dtype)
@@ -189,28 +174,8 @@ class HostBuffer(AnyBuffer):
         array([-3,  1,  5,  9], dtype=int32)
         """
         start, stop = (0, start) if stop is None else (start, stop)
-        dtype = dtypes.as_dtype(dtype)
-        if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-            raise ArgumentError(
-                f"arange needs finite bounds and a step other than 0, not {start, stop, step}."
-            )
-        if start == int(start) and step == int(step):
-            span = range(int(start), math.ceil(stop) if step > 0 else math.floor(stop), int(step))
-            ends = [span[0], span[-1]] if span else [0]
-            casts.convert(np.array(ends, object), dtype)
-            # Unsigned arithmetic wraps, so it is exact whichever 64-bit type the values turn out to need.
-            first, stride = np.uint64(span.start % 2**64), np.uint64(span.step % 2**64)
-            wide = "i8" if min(ends) >= -(2**63) and max(ends) < 2**63 else "u8" if min(ends) >= 0 else None
-            if wide and max(ends) < 2**64:
-                return HostBuffer.generate(
-                    Shape._of((len(span),), (tag,)),
-                    lambda at: (at.view("u8") * stride + first).view(wide),
-                    dtype,
-                )
-        elif dtypes.kind(dtype) in ("bool", "int"):
-            raise CastError(f"Steps of {step} from {start} do not fit {dtype}. Pass dtype='float32'.")
-        shape = Shape._of((max(0, math.ceil((stop - start) / step)),), (tag,))
-        return HostBuffer.generate(shape, lambda at: float(start) + at * float(step), dtype)
+        count, values = ranges.spaced(start, stop, step, dtypes.as_dtype(dtype))
+        return HostBuffer.generate(Shape((count,)).with_tags([tag]), values, dtype)
 
     @staticmethod
     def generate(shape: ShapeLike, fn: Callable[..., Any], dtype: DTypeLike = "float32") -> HostBuffer:
@@ -283,6 +248,8 @@ class HostBuffer(AnyBuffer):
         >>> xbuf.HostBuffer.zeros((2, 3))[1].layout
         Layout(Shape((3,)), strides=(4,), offset=12, itemsize=4)
         """
+        if not self.size:
+            return Layout(self.shape, self.strides, 0, self.dtype.itemsize)
         base = self._array.base if isinstance(self._array.base, np.ndarray) else self._array
         if self._storage and np.may_share_memory(self._storage._bytes, self._array):
             base = self._storage._bytes
@@ -433,7 +400,7 @@ class HostBuffer(AnyBuffer):
          [2, 2, 2]]
         """
         out, source = self._writable(), as_host(other)
-        source.shape._spread_over(self.shape)
+        source.shape._spread_over(self.shape)  # Raises before the cost of a conversion.
         converts_once = source.dtype != self.dtype and source.size < self.size
         may_fail = not casts.always_fits(source.dtype, self.dtype)
         if may_fail or converts_once or np.may_share_memory(source._array, self._array):
@@ -480,9 +447,10 @@ class HostBuffer(AnyBuffer):
         return view
 
     def _reshape(self, shape: Shape) -> HostBuffer:
-        if not self.is_contiguous:
-            Layout(self.shape, self.strides, 0, self.dtype.itemsize)._reshape(shape)  # Raises, with the fix.
-        return self._over(self._array.reshape(tuple(shape), copy=False), shape, self._storage)
+        try:
+            return self._over(self._array.reshape(tuple(shape), copy=False), shape, self._storage)
+        except ValueError:
+            raise NeedsCopyError.of(self.shape, self.strides, shape) from None
 
     def _broadcast(self, shape: Shape) -> HostBuffer:
         return self._over(np.broadcast_to(self._array, tuple(shape)), shape, self._storage)

@@ -22,14 +22,14 @@ def convert(values: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if always_fits(values.dtype, dtype) and np.can_cast(values.dtype, dtype):
             return values.astype(dtype)
-        wide = _widen(values, dtype)
+        wide = _widen(values)
         if wide.dtype.kind == "c" and dtypes.kind(dtype) not in ("complex", "bool"):
             _refuse(wide, wide.imag != 0, dtype)
             wide = wide.real
         if dtypes.kind(dtype) == "int":
             _check_integers(wide, dtype)
             return (wide.astype(np.int8) if dtypes.is_extended(dtype) else wide).astype(dtype)
-        result = wide.astype(dtype)
+        result = (_to_odd(wide) if dtypes.is_extended(dtype) else wide).astype(dtype)
         if not always_fits(values.dtype, dtype):
             _check_floats(wide, result)
         return result
@@ -50,6 +50,13 @@ def always_fits(source: DType, target: DType) -> bool:
     return least <= low and high <= most and (kinds[1] == "int" or target.itemsize > 1)
 
 
+def with_zero(dtype: DType) -> DType:
+    """Return a dtype in which bytes of zero are the value zero, as they are not in float8_e8m0fnu."""
+    if dtypes.kind(dtype) == "float" and _range(dtype)[0] > 0:
+        raise CastError(f"0 does not fit {dtype}. Use full with another value, or bitcast zeros of uint8.")
+    return dtype
+
+
 def _range(dtype: DType) -> tuple[float, float]:
     if dtypes.kind(dtype) in ("bool", "int"):
         return dtypes.int_range(dtype) if dtypes.kind(dtype) == "int" else (0, 1)
@@ -57,14 +64,32 @@ def _range(dtype: DType) -> tuple[float, float]:
     return float(info.min), float(info.max)
 
 
-def _widen(values: Array, target: DType) -> Array:
+def _widen(values: Array) -> Array:
     """Return the same values in a dtype that NumPy computes with quickly, and that converts to any other."""
     kind = dtypes.kind(values.dtype)
     if dtypes.is_extended(values.dtype) or values.dtype == np.float16:
         return values.astype({"int": np.int8, "float": np.float32, "complex": np.complex64}[kind])
-    if kind == "int" and dtypes.is_extended(target) and dtypes.kind(target) != "int":
-        return values.astype(np.float64)  # Through float32 they would be rounded twice.
     return values.astype(dtypes.native(values.dtype), copy=False)
+
+
+def _to_odd(wide: Array) -> Array:
+    """Return real values as float32, with the lowest bit set in those that it does not hold exactly.
+
+    ml_dtypes goes through float32 and so rounds twice, which is harmless once the first rounding
+    cannot land on a tie of the second.
+    """
+    if wide.dtype.kind == "c":
+        return wide
+    if wide.dtype.kind in "iu" and wide.itemsize == 8:
+        low = wide & 0xFFF
+        wide = np.where(np.abs(wide) > 2**53, wide - low + (low != 0).astype(wide.dtype) * 0x800, wide)
+    single = wide.astype(np.float32, copy=False)
+    if np.can_cast(wide.dtype, np.float32):
+        return single
+    towards = np.where(wide > single, np.float32(np.inf), np.float32(-np.inf))
+    return np.where(
+        (single != wide) & (single.view(np.uint32) % 2 == 0), np.nextafter(single, towards), single
+    )
 
 
 def _check_integers(wide: Array, dtype: DType) -> None:
@@ -82,10 +107,10 @@ def _check_floats(wide: Array, result: Array) -> None:
     if dtypes.bits(result.dtype) < 8:
         # These saturate instead of overflowing, and have no NaN.
         info = dtypes.float_info(result.dtype)
-        half_step = 2.0 ** (math.floor(math.log2(most)) - info.nmant - 1)
-        _refuse(wide, ~(np.abs(wide) < most + half_step), result.dtype)
+        limit = most + 2.0 ** (math.floor(math.log2(most)) - info.nmant - 1)
+        _refuse(wide, ~((-limit < wide) & (wide < limit)), result.dtype)
         return
-    back = _widen(result, wide.dtype)
+    back = _widen(result)
     for before, after in ((wide.real, back.real), (wide.imag, back.imag)):
         _refuse(
             wide, (np.isinf(before) != np.isinf(after)) | (np.isnan(before) != np.isnan(after)), result.dtype
@@ -105,20 +130,25 @@ def _misfit(value: Any, dtype: DType) -> CastError:
     )
 
 
+def widest(dtype: DType) -> DType:
+    """Return the NumPy dtype that text and Python's numbers pass through on their way to a numeric dtype."""
+    name = {"int": "int64", "complex": "complex128"}.get(dtypes.kind(dtype), "float64")
+    return np.dtype("uint64" if dtype.name == "uint64" else name)
+
+
 def _convert_other(values: Array, dtype: DType) -> Array:
     """Convert to or from strings, dates and objects, among which are Python's largest integers."""
     try:
         if dtype.kind in "SU":
-            text = (_widen(values, dtype) if dtypes.is_extended(values.dtype) else values).astype(dtype.kind)
+            text = (_widen(values) if dtypes.is_extended(values.dtype) else values).astype(dtype.kind)
             if dtype.itemsize and (cut := text != text.astype(dtype)).any():
                 raise CastError(f"{text[cut].flat[0].item()!r} does not fit {dtype}. Use a longer dtype.")
             return text.astype(dtype) if dtype.itemsize else text
         if dtypes.kind(dtype) == "other":
             return values.astype(dtype)
-        widest = {"int": "u8" if dtype.name == "uint64" else "i8", "complex": "c16"}.get(
-            dtypes.kind(dtype), "f8"
-        )
-        return convert(values.astype(widest), dtype)
+        if values.dtype == object and any(value is None for value in values.flat):
+            raise ValueError("None is not a number")  # NumPy would make it NaN.
+        return convert(values.astype(widest(dtype)), dtype)
     except CastError:
         raise
     except OverflowError as error:

@@ -42,6 +42,11 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 def export(array: Array, **options: Any) -> Any:
     """Return the capsule of an array."""
+    if array.dtype.name not in _CODES and dtypes.is_extended(array.dtype):
+        raise BufferError(f"DLPack cannot describe {array.dtype} as the host holds it. Use astype first.")
+    # PyTorch ends the process when it is given one.
+    if not options.get("copy") and min(array.strides, default=0) < 0:
+        raise BufferError("Other libraries cannot take negative strides. Call .copy() first.")
     if array.dtype.name not in _CODES:
         return array.__dlpack__(**options)
     capsule = array.view(dtypes.raw(array.dtype)).__dlpack__(**options)

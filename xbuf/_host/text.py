@@ -18,7 +18,8 @@ from xbuf._host import casts
 _EDGE = 4
 _BATCH = 1 << 16
 _VALUE = re.compile(r"""[^\s,;"'#]+""")
-_WIDEST = {"bool": "i8", "int": "i8", "float": "f8", "complex": "c16"}
+_EMPTY_FIELD = re.compile(r"[,;]\s*[,;]")
+_DIGIT_COMMA = re.compile(r"\d,\d")
 
 
 def pretty(array: Array, spec: str) -> str:
@@ -35,7 +36,7 @@ def pretty(array: Array, spec: str) -> str:
 def save(array: Array, path: str | os.PathLike[str]) -> None:
     """Write one value to a line, with the digits that bring it back exactly."""
     if dtypes.kind(array.dtype) == "other":
-        for value in array.flat:
+        for value in array.ravel().tolist():
             if not (isinstance(value, str) and _VALUE.fullmatch(value)):
                 raise ArgumentError(
                     f"{value!r} would not come back from a text file, which holds numbers, and strings "
@@ -53,7 +54,7 @@ def _spell(values: Array) -> list[str]:
     if kind == "other":
         return list(values.tolist())
     # Every value is exact as a double, which is also how each reader parses it.
-    wide = casts.convert(values, np.dtype(_WIDEST[kind])).tolist()
+    wide = casts.convert(values, casts.widest(values.dtype)).tolist()
     return ["-nan" if kind == "float" and x != x and math.copysign(1, x) < 0 else repr(x) for x in wide]
 
 
@@ -62,7 +63,7 @@ def load(path: str | os.PathLike[str], shape: Shape, dtype: DType) -> Array:
     name = repr(os.fspath(path))
     parts, count = [], 0
     try:
-        for batch in _batches(path):
+        for batch in _batches(path, name):
             count += len(batch)
             # Past the expected count the values only need counting, but a header line is still worth naming.
             if count - len(batch) <= shape.size:
@@ -76,23 +77,35 @@ def load(path: str | os.PathLike[str], shape: Shape, dtype: DType) -> Array:
             f"{name} holds {count} values, but {shape} needs {shape.size}. "
             "Spaces, commas and semicolons all separate values."
         )
-    return np.concatenate(parts).reshape(shape)
+    return casts.convert(np.concatenate(parts), dtype).reshape(shape)
 
 
-def _batches(path: str | os.PathLike[str]) -> Iterator[list[tuple[int, str]]]:
+def _batches(path: str | os.PathLike[str], name: str) -> Iterator[list[tuple[int, str]]]:
     batch: list[tuple[int, str]] = []
     with open(path, encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
-            batch += [(number, word) for word in _VALUE.findall(line.partition("#")[0])]
+            values = line.partition("#")[0]
+            if doubt := _doubt(values):
+                raise FormatError(f"{name}, line {number}: {doubt}")
+            batch += [(number, word) for word in _VALUE.findall(values)]
             if len(batch) >= _BATCH:
                 yield batch
                 batch = []
     yield batch
 
 
+def _doubt(line: str) -> str | None:
+    """Say why the values of a line cannot be told apart with certainty."""
+    if _EMPTY_FIELD.search(line.strip(" \t\n,;")):
+        return "a field is empty. Give it a value, such as nan."
+    if ";" in line and _DIGIT_COMMA.search(line):
+        return "a comma beside semicolons may be a decimal one. Write 1.5, not 1,5."
+    return None
+
+
 def _parse(batch: list[tuple[int, str]], dtype: DType, name: str) -> Array:
     kind = dtypes.kind(dtype)
-    widest = "u8" if dtype.name == "uint64" else _WIDEST.get(kind, "U")
+    widest = "U" if kind == "other" else casts.widest(dtype)
     try:
         return casts.convert(np.array([_PARSERS[kind](word) for _, word in batch], widest), dtype)
     except (ValueError, ArithmeticError) as error:
