@@ -1,6 +1,7 @@
 """Pytrees as leaves with dotted paths, whatever the containers."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ class Flat(NamedTuple):
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Flat:
     """Take a tree apart. Buffers are leaves, a `Checkpoint` is a dict, and Flax's `.value` is left out of paths."""
     nnx = sys.modules.get("flax.nnx")
-    if nnx and isinstance(tree, nnx.Module):
+    graphs = (nnx.Pytree,) if nnx else ()
+    if nnx and isinstance(tree, graphs):
         # As a pytree, a module would come back with its shared variables untied.
         graph, state = nnx.split(tree)
         flat = flatten(state, is_leaf)
@@ -29,7 +31,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Flat
     meta = sys.modules.get("flax.core.meta")
     boxes = (*([nnx.Variable] if nnx else []), *([meta.AxisMetadata] if meta else []))
     found, structure = jax.tree.flatten_with_path(
-        tree, lambda node: isinstance(node, (AnyBuffer, *boxes)) or is_leaf(node)
+        tree, lambda node: isinstance(node, (AnyBuffer, *graphs, *boxes)) or is_leaf(node)
     )
     paths: list[str] = []
     leaves: list[Any] = []
@@ -39,6 +41,8 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Flat
         if isinstance(leaf, boxes):
             (value,), box = jax.tree.flatten(leaf, lambda node, outer=leaf: node is not outer)  # type: ignore[misc]
             inner = _boxed(flatten(value, is_leaf), box)
+        elif isinstance(leaf, graphs):
+            inner = flatten(leaf, is_leaf)
         elif isinstance(leaf, Mapping):
             inner = flatten(dict(leaf), is_leaf)
         else:
@@ -49,8 +53,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Flat
         paths += [".".join(filter(None, (path, rest))) for rest in inner.paths]
         leaves += inner.leaves
     if len(set(paths)) < len(paths):
-        seen: set[str] = set()
-        twice = next(path for path in paths if path in seen or seen.add(path))  # type: ignore[func-returns-value]
+        [(twice, _)] = Counter(paths).most_common(1)
         raise PlanError(f"Two leaves of the tree have the dotted path {twice!r}. Rename one of them.")
 
     def rebuild(new: list[Any]) -> Any:

@@ -8,33 +8,34 @@ the claims on its result, and passes on a claim that its inverse computes from t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from xbuf._core import dtypes
 from xbuf._core.dtypes import Array
 from xbuf._core.errors import PlanError
-from xbuf._core.nest import Box, enclosing, whole
+from xbuf._core.layout import row_major
+from xbuf._core.nest import Box, Nest, enclosing, whole
 from xbuf._lazy import coverage, nodes, schedule
 from xbuf._lazy.claims import Assembler, Claim, Region
 from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored
-from xbuf._lazy.pieces import pull_box
+from xbuf._lazy.pieces import Piece, pull, pull_box
 
 
 class Backward:
     """The claims that some parameters make, through their views, on the tensors of one checkpoint."""
 
-    def __init__(self, assembler: Assembler, many_owners: bool) -> None:
+    def __init__(self, assembler: Assembler) -> None:
         self.claims: defaultdict[str, list[Claim]] = defaultdict(list)
         self.exact: set[str] = set()
         """The keys whose dtype must stay: their views read their bits, or they are operands of a map."""
         self.contents: Contents | None = None
-        self._assembler, self._many_owners = assembler, many_owners
+        self._assembler = assembler
         self._on_maps: defaultdict[Map, list[Claim]] = defaultdict(list)
         self._operands: list[tuple[str, Node, Box]] = []
 
-    def add(self, name: str, view: Node, box: Box, value: Node, owner: int, exact: bool = False) -> None:
+    def add(self, name: str, view: Node, box: Box, value: Node, owner: int) -> None:
         """Give a box of a view its new values, which the process `owner` can read."""
         if not view.size:
             for node in nodes.walk(view):
@@ -42,10 +43,14 @@ class Backward:
                     self._check_source(name, node)
                     for key in node.keys if not node.size else ():
                         self.claims.setdefault(key, [])
-        for node, nest, _, _ in pull_box(view, box, logical=True):
+        self._claim(name, pull_box(view, box, logical=True), value, owner)
+
+    def _claim(self, name: str, pieces: list[Piece], value: Node, owner: int, exact: bool = False) -> None:
+        for node, nest, _, _ in pieces:
             if isinstance(node, Stored):
                 self._check_source(name, node)
                 for key, part in coverage.by_key(node, nest):
+                    node.entry(key)  # A key that an earlier save dropped has nowhere to go.
                     self.claims[key].append(Claim(part, value, owner, name))
                 self.exact.update(node.keys if exact else ())
             elif isinstance(node, Map):
@@ -87,22 +92,31 @@ class Backward:
 
     def _undo(self, node: Map, claims: list[Claim]) -> None:
         undone, name = _Undone(node, claims, self._assembler), claims[0].name
+        receiver = node.operands[0]
         blocks: defaultdict[int, set[Box]] = defaultdict(set)
         for claim in claims:
             blocks[claim.owner].add(undone.result_box(node.needs(claim.nest.bounding_box(node.shape))[0][1]))
-        if not self._many_owners:
-            blocks[0] = {enclosing(blocks[0])}
-        elif _overlap(blocks):
+        if len(blocks) > 1 and _overlap(blocks):
             raise PlanError(
                 f"{name} is split between processes inside the blocks of {node.name}, so none of them can "
                 "run the inverse. Shard it only along the map's cut axes, or replicate it before saving."
             )
-        for owner, boxes in blocks.items():
-            for box in sorted(boxes):
-                (receiver, part), *others = node.needs(box)
-                value = nodes.sliced(undone, part)
-                self.add(name, receiver, part, value, owner, isinstance(node, nodes.Bitcast))
-                self._operands += [(name, *other) for other in others]
+        for boxes in blocks.values():
+            self._operands += [(name, *other) for other in node.needs(enclosing(boxes))[1:]]
+        behind = {(claim.owner, nest): claim.name for claim in claims for nest in _behind(node, claim.nest)}
+        for (owner, nest), name in behind.items() if receiver.size else ():
+            pieces = pull(receiver, nest, logical=True)
+            self._claim(name, pieces, undone, owner, exact=isinstance(node, nodes.Bitcast))
+
+
+def _behind(node: Map, nest: Nest) -> Iterator[Nest]:
+    """Yield the elements of a map's receiver that some of its result depends on, each as a copy to itself."""
+    sizes, link = node.operands[0].shape, node.links[0]
+    steps = row_major(sizes)
+    uncut = [(sizes[at], step, step) for at, step in enumerate(steps) if at not in link.values()]
+    strides = [steps[link[axis]] if axis in link else 0 for axis in range(len(node.shape))]
+    for src, _, loops in nest.through(node.shape, strides, 0):
+        yield Nest.of(src, src, [*((count, step, step) for count, step, _ in loops if step), *uncut])
 
 
 def _overlap(blocks: dict[int, set[Box]]) -> bool:
@@ -144,9 +158,8 @@ class _Undone(Computed):
         unchanged = self._invert(schedule.read(node, block, cache), block, box)
         raw = dtypes.raw(self.dtype)
         stored = schedule.read(node.operands[0], box, cache)
-        return np.where(new.view(raw) == unchanged.view(raw), stored.view(raw), new.view(raw)).view(
-            self.dtype
-        )
+        bits = np.where(new.view(raw) == unchanged.view(raw), stored.view(raw), new.view(raw))
+        return bits.view(self.dtype)
 
     def _invert(self, result: Array, block: Box, box: Box) -> Array:
         node = self._map

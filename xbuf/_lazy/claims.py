@@ -88,12 +88,13 @@ def _is_distinct(nest: Nest) -> bool:
 class Assembler:
     """Fills regions with this process's claims, on whichever thread calls it."""
 
-    def __init__(self, owner: int, notes_rounding: bool) -> None:
+    def __init__(self, owner: int, chosen: DType | None) -> None:
+        """`chosen` is the dtype that the caller asked for, to which rounding is no news."""
         self.owner = owner
         self.cache = BlockCache()
         self.rounded: str | None = None
         """A tensor in which a conversion has changed a value."""
-        self._notes_rounding = notes_rounding
+        self._chosen = chosen
 
     def fill(self, regions: Sequence[Region], out: Array | None = None) -> Array:
         """Return the bytes of some regions, one after another, in `out` if that is given."""
@@ -124,35 +125,20 @@ class Assembler:
 
     def check(self, region: Region, held: Array, agreement: bool) -> None:
         """Compare each claim with what the region has come to hold: for rounding, and if asked, for agreement."""
-        raw = dtypes.raw(region.dtype)
+        dtype, raw = region.dtype, dtypes.raw(region.dtype)
+        # NumPy takes `None` for float64 when it compares dtypes.
+        is_chosen = self._chosen is not None and dtype == self._chosen
         for claim in region.claims:
-            lossy = (
-                self._notes_rounding
-                and claim.value.dtype != region.dtype
-                and not _is_exact(claim.value.dtype, region.dtype)
-            )
-            for wanted, there in (
-                self._pairs(claim, held) if agreement or (lossy and not self.rounded) else ()
-            ):
-                if agreement and not np.array_equal(
-                    casts.convert(wanted, region.dtype).view(raw), there.view(raw)
-                ):
+            may_round = not (is_chosen or self.rounded or _is_exact(claim.value.dtype, dtype))
+            for wanted, there in self._pairs(claim, held) if agreement or may_round else ():
+                if agreement and not np.array_equal(casts.convert(wanted, dtype).view(raw), there.view(raw)):
                     names = " and ".join(dict.fromkeys(each.name for each in region.claims))
                     raise PlanError(
                         f"Elements of {region.name} were read more than once, by {names}, and their copies no "
                         "longer agree. Nothing was saved. Make the copies equal, or save without views."
                     )
-                if lossy and not self.rounded:
-                    with np.errstate(invalid="ignore"):
-                        changed = (
-                            casts.convert(there, np.dtype("c16" if wanted.dtype.kind == "c" else "f8"))
-                            != wanted
-                        ) & (wanted == wanted)
-                    self.rounded = (
-                        f"{region.name} from {wanted.dtype} to {region.dtype}"
-                        if changed.any()
-                        else self.rounded
-                    )
+                if may_round and not self.rounded and _has_changed(wanted, there):
+                    self.rounded = f"{region.name} from {wanted.dtype} to {dtype}"
 
     def _pairs(self, claim: Claim, held: Array) -> Iterator[tuple[Array, Array]]:
         """Yield blocks of a claim's values, each with the elements that it claims."""
@@ -168,8 +154,17 @@ def _once(nest: Nest) -> Nest:
     return nest._replace(loops=tuple(loop for loop in nest.loops if loop[1]))
 
 
+def _has_changed(before: Array, after: Array) -> bool:
+    """Return whether a conversion has changed a number. NaN is none."""
+    wide = np.dtype("c16" if "c" in (before.dtype.kind, after.dtype.kind) else "f8")
+    before, after = casts.convert(before, wide), casts.convert(after, wide)
+    return bool(((before != after) & (before == before)).any())
+
+
 def _is_exact(source: DType, target: DType) -> bool:
     """Return whether a conversion that succeeds has changed no value."""
+    if source == target:
+        return True
     if dtypes.kind(source) in ("bool", "int") and dtypes.kind(target) == "int":
         return True
     if dtypes.kind(source) == dtypes.kind(target) and dtypes.kind(source) in ("float", "complex"):

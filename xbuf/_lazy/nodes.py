@@ -21,6 +21,7 @@ from xbuf._core.errors import MissingKeyError, ShapeError
 from xbuf._core.layout import Layout, row_major
 from xbuf._core.nest import Box, box_sizes, box_slices
 from xbuf._files.catalog import Catalog, Entry
+from xbuf._files.decoding import unreadable
 from xbuf._host import casts
 
 
@@ -47,6 +48,10 @@ class Contents:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
+        self.is_replaced = False
+
+    def replace(self, catalog: Catalog) -> None:
+        self.catalog, self.is_replaced = catalog, True
 
 
 class Stored(Node):
@@ -59,13 +64,25 @@ class Stored(Node):
         self.tensor_size = self.size // len(keys)
 
     def entries(self) -> list[Entry]:
+        """Return where the tensors are now. Those that a save has put out of reach fail only if they are read."""
         entries = self.contents.catalog.entries
-        try:
+        if not self.contents.is_replaced:
             return [entries[key] for key in self.keys]
-        except KeyError as error:
-            raise MissingKeyError(
-                f"{error} is gone: it was dropped when the checkpoint was saved over."
-            ) from None
+        first = self.entry(next((key for key in self.keys if key in entries), self.keys[0]))
+
+        def current(key: str) -> Entry:
+            if key in entries and entries[key].dtype == first.dtype:
+                return entries[key]
+            change = "given another dtype than its stack" if key in entries else "dropped"
+            reason = f"was {change} when the checkpoint was saved over. Make the view again."
+            return unreadable(first.source.origin, key, first.shape, first.dtype, reason)
+
+        return list(map(current, self.keys))
+
+    def entry(self, key: str) -> Entry:
+        if key not in self.contents.catalog.entries:
+            raise MissingKeyError(f"{key!r} is gone: it was dropped when the checkpoint was saved over.")
+        return self.contents.catalog.entries[key]
 
 
 class Memory(Node):

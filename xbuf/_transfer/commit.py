@@ -45,6 +45,7 @@ class Draft:
 
     def __init__(self, folder: Path, name: str | None, files: list[File], token: str) -> None:
         self._folder, self._name, self._files, self._token = folder, name, files, token
+        self._made: list[Path] = []
         self._prefix = f".{(name or 'model')[:100]}.xbuf-"
         self.paths = [self._hidden(str(number)) for number in range(len(files))]
 
@@ -57,9 +58,9 @@ class Draft:
 
     def create(self) -> None:
         """Make the files with their headers, after removing those of a killed save, which may fill the disk."""
-        missing = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
+        self._made = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
         self._folder.mkdir(parents=True, exist_ok=True)
-        for folder in missing:
+        for folder in self._made:
             _sync(folder.parent)
         with _locked(self._folder):
             for path in self._drafts("[0-9a-f]{8}"):
@@ -70,9 +71,12 @@ class Draft:
                 stream.truncate(file.size)
 
     def discard(self) -> None:
+        """Remove what was not committed, and the folders that were made only for that."""
         with suppress(OSError):
             for path in self._drafts(self._token):
                 path.unlink()
+            for folder in self._made:
+                folder.rmdir()
 
     def commit(self, beside: Mapping[str, bytes], source: Catalog | None) -> None:
         """Make the written files the checkpoint. `beside` are small files to put next to them."""
@@ -84,39 +88,48 @@ class Draft:
                 self._commit_folder(beside, source)
 
     def _commit_folder(self, beside: Mapping[str, bytes], source: Catalog | None) -> None:
-        folder, count = self._folder, len(self._files)
-        present = {path.name for path in folder.iterdir()}
-        live, indexed = _chosen(folder), _indexed(folder)
-        old = (
-            indexed
-            | {name for name in present if _OUR_WEIGHTS.fullmatch(name)}
-            | _replaced_source(folder, source)
-        )
-        # A lone file outranks all but an index, so beside another's index, or named by ours, it needs one too.
-        others = any(name.lower().endswith(".safetensors.index.json") for name in present - {_INDEX})
-        if count == 1 and not others and _SINGLE not in indexed:
-            names = [_SINGLE]
-        else:
-            # Readers pass over the infix unless an index names it. Usual names are safe behind our own index.
-            names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-            if indexed.intersection(names) or live not in ([], [_INDEX]):
-                names = [name.replace(".safetensors", f".xbuf-{self._token}.safetensors") for name in names]
-
-        small = dict(beside) if names == [_SINGLE] else {**beside, _INDEX: headers.index(self._files, names)}
-        drafts = [self._write(f"small{number}", data) for number, data in enumerate(small.values())]
-        moves = list(zip(drafts, small, strict=True))
-        moves[len(beside) : len(beside)] = zip(self.paths, names, strict=True)
-        for draft, name in moves:
-            if name == _INDEX:
-                _sync(folder)
-            draft.replace(folder / name)
-        _sync(folder)
-        if names == [_SINGLE] and _INDEX in present:
-            (folder / _INDEX).unlink()
+        folder = self._folder
+        present, indexed = {path.name for path in folder.iterdir()}, _indexed(folder / _INDEX)
+        others = {name for name in present - {_INDEX} if name.lower().endswith(".safetensors.index.json")}
+        foreign = {name for other in others for name in _indexed(folder / other)}
+        old = (indexed | set(filter(_OUR_WEIGHTS.fullmatch, present))) - foreign
+        old |= _replaced_source(folder, source)
+        names = self._names(indexed | foreign, bool(others))
+        # Whatever takes room is written before anything is moved.
+        small = {name: self._write(f"small{at}", data) for at, (name, data) in enumerate(beside.items())}
+        index = None if names == [_SINGLE] else self._write("index", headers.index(self._files, names))
+        try:
+            for name, draft in (*small.items(), *zip(names, self.paths, strict=True)):
+                draft.replace(folder / name)
             _sync(folder)
+            if index:
+                index.replace(folder / _INDEX)
+            elif _INDEX in present:
+                (folder / _INDEX).unlink()
+        except BaseException:
+            # The files are asked, since Ctrl-C may come just after the step that commits.
+            if index.exists() if index else (folder / _INDEX).exists():
+                for name in set(names) - present:
+                    with suppress(OSError):
+                        (folder / name).unlink()
+            raise
+        _sync(folder)
+        # An index goes before the files that it names.
         for name in sorted(old - {*names, _INDEX}, key=lambda name: not name.endswith(".json")):
             (folder / name).unlink(missing_ok=True)
         _sync(folder)
+
+    def _names(self, indexed: set[str], has_other_index: bool) -> list[str]:
+        """Return names for the weight files that no reader takes for part of another checkpoint."""
+        count = len(self._files)
+        # A lone file outranks all but an index, so beside another's index, or named by ours, it needs one too.
+        if count == 1 and not has_other_index and _SINGLE not in indexed:
+            return [_SINGLE]
+        # Readers pass over the infix unless an index names it. Usual names are safe behind our own index.
+        names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+        if indexed.intersection(names) or _chosen(self._folder) not in ([], [_INDEX]):
+            return [name.replace(".safetensors", f".xbuf-{self._token}.safetensors") for name in names]
+        return names
 
     def _write(self, label: str, data: bytes) -> Path:
         with (path := self._hidden(label)).open("xb") as stream:
@@ -134,10 +147,10 @@ def _chosen(folder: Path) -> list[str] | None:
         return None if any(path.suffix == ".safetensors" for path in folder.iterdir()) else []
 
 
-def _indexed(folder: Path) -> set[str]:
-    """Return the weight files of this folder that its index names."""
+def _indexed(index: Path) -> set[str]:
+    """Return the weight files beside an index that it names."""
     try:
-        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        names = json.loads(index.read_bytes())["weight_map"].values()
         return {
             name
             for name in map(os.path.normpath, names)
@@ -160,9 +173,8 @@ def _replaced_source(folder: Path, source: Catalog | None) -> set[str]:
     if not (source and source.is_folder and source.format == "safetensors" and is_in(folder, source)):
         return set()
     paths = [file.path for file in source.files if isinstance(file, LocalFile)]
-    return {path.name for path in paths if path.parent.resolve() == folder.resolve()} | set(
-        filter(None, [source.index])
-    )
+    names = {path.name for path in paths if path.parent.resolve() == folder.resolve()}
+    return names | {source.index} if source.index else names
 
 
 @contextmanager

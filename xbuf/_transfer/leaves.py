@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from xbuf._core import dtypes
 from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import DType, DTypeLike
-from xbuf._core.errors import ArgumentError
+from xbuf._core.errors import ArgumentError, PlatformError
 from xbuf._core.shape import Shape
 from xbuf._device import arrays
 from xbuf._device import sharding as shardings
@@ -38,15 +38,16 @@ class Leaf:
     def name(self) -> str:
         """The path, and the keys that it reads if they say more."""
         keys = nodes.describe(self.value._node) if isinstance(self.value, LazyBuffer) else ""
-        return (
-            f"{self.path!r} (from {keys})"
-            if self.path and keys not in ("", repr(self.path))
-            else keys or repr(self.path or "array")
-        )
+        if self.path and keys not in ("", repr(self.path)):
+            return f"{self.path!r} (from {keys})"
+        return keys or repr(self.path or "array")
 
     @property
     def placing(self) -> shardings.Leaf:
-        return shardings.Leaf(self.path or "array", self.value.shape, self.sharding)
+        # The words of a PRNG key cannot be sharded.
+        shape = self.value.shape
+        shape = Shape._of(shape[:-1], shape.tags[:-1]) if self.prng else shape
+        return shardings.Leaf(self.path or "array", shape, self.sharding)
 
     @property
     def keeps_dtype(self) -> bool:
@@ -71,11 +72,14 @@ def as_leaf(path: str, value: Any) -> Leaf:
         raise ArgumentError(
             f"{path or 'The array'!r} is abstract: it has a shape but no values. Pass real arrays, outside jit."
         )
+    if isinstance(array, jax.Array) and array.is_deleted():
+        raise PlatformError(
+            f"{path or 'The array'!r} has been deleted, perhaps by donation to a jitted function. Use its result."
+        )
     if arrays.is_key(array):
         tags = [*value.tags, ...] if isinstance(value, Buffer) else None
-        return replace(
-            as_leaf(path, Buffer(jax.random.key_data(array), tags)), prng=jax.random.key_impl(array)
-        )
+        words = Buffer(jax.random.key_data(array), tags)
+        return Leaf(path, words, jax.random.key_impl(array), array.sharding if array.committed else None)
     if isinstance(array, jax.Array):
         return Leaf(path, Buffer(value), sharding=array.sharding if array.committed else None)
     if isinstance(getattr(value, "dtype", None), np.dtype) and dtypes.kind(value.dtype) == "other":

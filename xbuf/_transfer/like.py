@@ -47,14 +47,11 @@ def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any
         problems += [f"{path}: {problem}"] if problem else []
 
     spare = [key for key in offered if key not in used]
-    for at, path in enumerate(missing):
-        problems.append(
-            f"{path}: is missing from the source.{suggest(path, spare) if at < _MOST_HINTS else ''}"
-        )
-    for at, key in enumerate([] if isinstance(source, Checkpoint) else spare):
-        problems.append(
-            f"{key}: is extra, as the model has no such leaf.{suggest(key, missing) if at < _MOST_HINTS else ''}"
-        )
+    extra = [] if isinstance(source, Checkpoint) else spare
+    problems += [f"{path}: is missing from the source.{hint}" for path, hint in hinted(missing, spare)]
+    problems += [
+        f"{key}: is extra, as the model has no such leaf.{hint}" for key, hint in hinted(extra, missing)
+    ]
     raise_all(problems, "The source does not fit the model")
 
     def rebuild(loaded: list[Any]) -> Any:
@@ -72,6 +69,11 @@ def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any
 def arrays_by_path(tree: Any) -> dict[str, Any]:
     flat = trees.flatten(tree)
     return {path: value for path, value in zip(flat.paths, flat.leaves, strict=True) if is_array(value)}
+
+
+def hinted(paths: list[str], known: list[str]) -> list[tuple[str, str]]:
+    """Return each path with a suggestion of known ones that are near it."""
+    return [(path, suggest(path, known) if at < _MOST_HINTS else "") for at, path in enumerate(paths)]
 
 
 def raise_all(problems: list[str], headline: str) -> None:
@@ -126,9 +128,8 @@ def _fit(leaf: Leaf, model: Any) -> tuple[Leaf, str | None]:
         return leaf, f"is {have.dtype}, where the model wants {dtype}. {advice}, convert it with astype."
     sharding = getattr(array, "sharding", None) if getattr(array, "committed", True) else None
     tagged = have if any(have.tags) else have.with_tags(shape)
-    return replace(
-        leaf, value=tagged, prng=prng, sharding=sharding, dtype=dtypes.native(dtype) if convertible else None
-    ), None
+    wish = arrays.canonical(dtypes.native(dtype)) if convertible and have.dtype != dtype else None
+    return replace(leaf, value=tagged, prng=prng, sharding=sharding, dtype=wish), None
 
 
 def misshapen(have: Shape, want: Shape) -> str | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from xbuf._core import dtypes
 from xbuf._core.dtypes import DType
-from xbuf._core.errors import ArgumentError, PlanError, suggest
+from xbuf._core.errors import ArgumentError, PlanError
 from xbuf._core.nest import Box, Nest, box_sizes, whole
 from xbuf._core.shape import Shape
 from xbuf._device import arrays, download
@@ -80,16 +81,8 @@ def as_they_are(leaves: list[Leaf], dtype: DType | None, hosts: Hosts) -> list[O
             for box, node, owner in _parts(leaf, hosts)
             if node.size
         ]
-        outputs.append(
-            Output(
-                key,
-                shape,
-                dtypes.native(asked_dtype(leaf, dtype)),
-                claims,
-                None,
-                leaf.prng and str(leaf.prng),
-            )
-        )
+        stored = dtypes.native(asked_dtype(leaf, dtype))
+        outputs.append(Output(key, shape, stored, claims, prng=leaf.prng and str(leaf.prng)))
     return outputs
 
 
@@ -97,10 +90,11 @@ def through_views(
     tree: Any, views: Any, rest: str, dtype: DType | None, hosts: Hosts, assembler: Assembler
 ) -> tuple[list[Output], Contents]:
     """Return the tensors of the checkpoint that the views read, with the tree's values, and that checkpoint."""
-    backward = Backward(assembler, hosts.count > 1)
+    backward = Backward(assembler)
     for leaf, view in _pair(like.arrays_by_path(tree), like.arrays_by_path(views)):
         for box, node, owner in _parts(leaf, hosts):
-            backward.add(repr(leaf.path), view._node, box, node, owner, view._keeps_dtype)
+            backward.add(repr(leaf.path), view._node, box, node, owner)
+        backward.exact.update(_pinned(view))
     backward.finish()
     if backward.contents is None:
         raise PlanError("The views read no checkpoint, so there are no keys to save to. Save without views.")
@@ -118,35 +112,34 @@ def through_views(
     return outputs, backward.contents
 
 
+def _pinned(view: LazyBuffer) -> Iterator[str]:
+    """Yield the keys whose stored dtype a view has asked to keep, by an `astype` that changes nothing."""
+    for node in nodes.walk(view._node) if view._keeps_dtype else ():
+        if isinstance(node, nodes.Stored) and node.dtype == view.dtype:
+            yield from node.keys
+
+
 def copies(
     contents: Contents, keys: Iterable[str], dtype: DType | None, exact: Collection[str] = ()
 ) -> list[Output]:
     """Return tensors of a checkpoint as they are stored, but for `dtype`."""
-    return [
-        Output(
-            key,
-            Shape._of(entry.shape, entry.tags),
-            dtype
-            if dtype is not None and dtypes.is_wide_float(entry.dtype) and key not in exact
-            else entry.dtype,
-            [],
-            nodes.Stored(contents, (key,), (math.prod(entry.shape),), entry.dtype),
-            entry.prng,
-        )
-        for key in keys
-        for entry in [contents.catalog.entries[key]]
-    ]
+    outputs = []
+    for key in keys:
+        entry = contents.catalog.entries[key]
+        shape = Shape._of(entry.shape, entry.tags)
+        stays = dtype is None or key in exact or not dtypes.is_wide_float(entry.dtype)
+        base = nodes.Stored(contents, (key,), (shape.size,), entry.dtype)
+        outputs.append(Output(key, shape, entry.dtype if stays else np.dtype(dtype), [], base, entry.prng))
+    return outputs
 
 
 def _pair(values: dict[str, Any], views: dict[str, Any]) -> list[tuple[Leaf, LazyBuffer]]:
     """Match the leaves of a tree to their views by path, or list all that do not match."""
     random = like.random_state(values)
-    spare, idle = (
-        [path for path in values if path not in views and path not in random],
-        [path for path in views if path not in values],
-    )
+    spare = [path for path in values if path not in views and path not in random]
+    idle = [path for path in views if path not in values]
     problems = [
-        f"{path}: has no view, so it would not be saved.{suggest(path, idle[:1000])}" for path in spare
+        f"{path}: has no view, so it would not be saved.{hint}" for path, hint in like.hinted(spare, idle)
     ]
     problems += [f"{path}: has a view, but is missing from the tree." for path in idle]
     pairs = [(as_leaf(path, values[path]), view) for path, view in views.items() if path in values]
@@ -169,9 +162,9 @@ def reads(outputs: list[Output]) -> Counter[Source]:
         if output.base and not coverage.covers([claim.nest for claim in output.claims], output.shape.size):
             roots[output.base] = None
     for root in roots:
-        for stored, nest in (
-            coverage.reads(root) if any(isinstance(node, nodes.Stored) for node in nodes.walk(root)) else ()
-        ):
+        if not any(isinstance(node, nodes.Stored) for node in nodes.walk(root)):
+            continue
+        for stored, nest in coverage.reads(root):
             for key, part in coverage.by_key(stored, nest):
-                found[stored.contents.catalog.entries[key].source] += part.size * stored.dtype.itemsize
+                found[stored.entry(key).source] += part.size * stored.dtype.itemsize
     return found

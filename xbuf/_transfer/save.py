@@ -76,32 +76,32 @@ def save(
         and any(sharding.spans_processes(getattr(leaf, "sharding", None)) for leaf in jax.tree.leaves(tree))
     )
     token = hosts.exchange(secrets.token_hex(4))[0]
-    assembler = Assembler(hosts.index, notes_rounding=views is not None and dtype is None)
+    floats = tree_dtype(dtype)
+    assembler = Assembler(hosts.index, floats)
 
     def plan() -> _Save:
         if rest not in ("copy", "drop", "error"):
             raise ArgumentError(f"rest must be 'copy', 'drop' or 'error', not {rest!r}.")
-        floats, source = tree_dtype(dtype), None
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(
+                f"Cannot save to a {type(path).__name__}. The tree comes first, then the path."
+            )
+        source = None
         if views is not None:
             tensors, source = outputs.through_views(tree, views, rest, floats, hosts, assembler)
         elif isinstance(tree, Checkpoint):
             tensors, source = outputs.copies(tree._contents, tree, floats), tree._contents
         else:
             tensors = outputs.as_they_are(take_apart(tree)[0], floats, hosts)
-        return _Save(
-            tensors,
-            source,
-            path,
-            metadata,
-            parse_bytes(max_shard_size, "max_shard_size"),
-            token,
-            hosts,
-            assembler,
-        )
+        most_bytes = parse_bytes(max_shard_size, "max_shard_size")
+        return _Save(tensors, source, path, metadata, most_bytes, token, hosts, assembler)
 
     with collector_paused():
         planned = hosts.each(plan)
-    planned.run(progress)
+    try:
+        planned.run(progress)
+    finally:
+        assembler.cache.clear()
     if rounded := next(filter(None, hosts.exchange(assembler.rounded or "")), None):
         warn(
             f"Saving rounded values to the checkpoint's dtype, first in {rounded}. "
@@ -134,12 +134,11 @@ class _Save:
         self._writer = Writer(self._files, self._draft.paths, hosts, assembler)
         self._reads = outputs.reads(tensors)
         schedule.prepare(self._reads)
-        copies = (
-            catalog
-            and catalog.is_folder
-            and not (self._name or hosts.index or commit.is_in(self._folder, catalog))
-        )
-        self._beside = _files_beside(catalog) if catalog and copies else {}
+        self._was_intact = catalog is not None and _is_intact(catalog)
+        self._beside: dict[str, bytes] = {}
+        writes_folder = self._name is None and hosts.index == 0
+        if catalog and catalog.is_folder and writes_folder and not commit.is_in(self._folder, catalog):
+            self._beside = _files_beside(catalog)
 
     def run(self, progress: Progress) -> None:
         hosts = self._hosts
@@ -163,22 +162,28 @@ class _Save:
             raise failure from error
         finally:
             self._draft.discard()
-        if self._source and not all(map(_is_unchanged, self._source.catalog.files)):
-            # The views go on to the new files. One file of a folder may have been replaced alone.
-            folder, path = self._source.catalog.folder, self._folder / (self._name or "")
-            if self._name and self._source.catalog.is_folder and isinstance(folder, LocalFolder):
-                path = folder.path
-            self._source.catalog = open_catalog(path)
+        if self._source and self._was_intact and not _is_intact(self._source.catalog):
+            self._follow(self._source)
+
+    def _follow(self, source: Contents) -> None:
+        """Point the views of a checkpoint that this save has replaced at the new files."""
+        folder, path = source.catalog.folder, self._folder / (self._name or "")
+        # One file of a folder may have been replaced alone.
+        if self._name and source.catalog.is_folder and isinstance(folder, LocalFolder):
+            path = folder.path
+        source.replace(open_catalog(path))
 
     def _write(self, progress: Progress) -> None:
         with reporting(progress, "Saving", self._writer.nbytes) as advance:
             self._writer.write(advance, max((source.concurrency for source in self._reads), default=0))
 
 
-def _is_unchanged(file: object) -> bool:
+def _is_intact(catalog: Catalog) -> bool:
+    """Return whether a checkpoint's local files are still those that were opened."""
     try:
-        if isinstance(file, LocalFile):
-            file.prepare(0)
+        for file in catalog.files:
+            if isinstance(file, LocalFile):
+                file.prepare(0)
     except XbufError:
         return False
     return True
