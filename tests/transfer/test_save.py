@@ -1,5 +1,6 @@
 """Saving trees as they are, and the file format."""
 
+import gc
 import json
 import os
 import tracemalloc
@@ -173,6 +174,7 @@ def test_no_host_copy_stays_cached(tmp_path, monkeypatch, spec):
     tracemalloc.start()
     try:
         xbuf.save({"w": second}, tmp_path)
+        gc.collect()  # JAX lets go of host memory only then.
         after_saving = tracemalloc.get_traced_memory()[0]
         np.asarray(second.addressable_shards[0].data)
         after_reading = tracemalloc.get_traced_memory()[0]

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from xbuf._core.layout import Layout, row_major
 from xbuf._core.nest import Box, box_sizes, box_slices
 from xbuf._files.catalog import Catalog, Entry
 from xbuf._files.decoding import unreadable
+from xbuf._files.source import Source
 from xbuf._host import casts
 
 
@@ -54,6 +55,15 @@ class Contents:
         self.catalog, self.is_replaced = catalog, True
 
 
+class Places(NamedTuple):
+    """Where each tensor of a stack is."""
+
+    sources: list[Source]
+    numbers: Array
+    """Its place in `sources`."""
+    offsets: Array
+
+
 class Stored(Node):
     """Tensors of one shape and dtype, stacked along leading axes; mostly just one."""
 
@@ -62,6 +72,17 @@ class Stored(Node):
         self.contents = contents
         self.keys = keys
         self.tensor_size = self.size // len(keys)
+        self._places: tuple[Catalog, Places] | None = None
+
+    def places(self) -> Places:
+        """Return `entries` by columns. They are kept, as each batch of a load asks, and a stack may be long."""
+        catalog = self.contents.catalog
+        if self._places is None or self._places[0] is not catalog:
+            sources, offsets, *_ = zip(*self.entries(), strict=True)
+            numbers = {source: at for at, source in enumerate(dict.fromkeys(sources))}
+            found = Places(list(numbers), np.array([numbers[each] for each in sources]), np.array(offsets))
+            self._places = catalog, found
+        return self._places[1]
 
     def entries(self) -> list[Entry]:
         """Return where the tensors are now. Those that a save has put out of reach fail only if they are read."""
