@@ -25,37 +25,34 @@ class Part(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Parts that are read together, and the bytes of the ring that each is staged in."""
+    """Parts that are read together, and the bytes of a slot that each is staged in."""
 
     parts: list[Part]
     places: list[slice]
 
     @property
-    def extent(self) -> range:
-        return range(self.places[0].start, self.places[-1].stop)
+    def nbytes(self) -> int:
+        return self.places[-1].stop if self.places else 0
 
 
-def make_batches(wanted: Sequence[Wanted], ring: int) -> list[Batch]:
-    """Lay out every shard in a ring of bytes, in batches of at most half of it where that can be done."""
-    usual = min(_BATCH_BYTES, ring // 4)
-    groups: list[list[tuple[Part, int]]] = []
-    held = math.inf
-    for number, leaf in enumerate(wanted):
-        for parts in _together(number, leaf, usual, ring // 2):
-            sized = [
-                (part, memory.round_up(leaf.node.nbytes_of(part.box), memory.ALIGNMENT)) for part in parts
-            ]
-            nbytes = sum(size for _, size in sized)
-            if held + nbytes > usual:
-                groups.append([])
-                held = 0
-            groups[-1] += sized
-            held += nbytes
-    batches, at = [], 0
-    for group in groups:
-        at = at if at + sum(size for _, size in group) <= ring else 0
-        places = [slice(at, at := at + size) for _, size in group]
-        batches.append(Batch([part for part, _ in group], places))
+def make_batches(wanted: Sequence[Wanted], slot: int) -> list[Batch]:
+    """Lay out every shard in batches of at most `slot` bytes, where that can be done."""
+    usual = min(_BATCH_BYTES, slot)
+    # The largest leaves go first. Their reads then touch all of a slot's pages, on many threads.
+    order = sorted(range(len(wanted)), key=lambda number: -wanted[number].node.size)
+    groups = [
+        [(part, memory.round_up(wanted[number].node.nbytes_of(part.box), memory.ALIGNMENT)) for part in parts]
+        for number in order
+        for parts in _together(number, wanted[number], usual, slot)
+    ]
+    totals = [sum(size for _, size in group) for group in groups]
+    room, batches = max([usual, *totals]), list[Batch]()
+    for group, total in zip(groups, totals, strict=True):
+        if not batches or batches[-1].nbytes + total > room:
+            batches.append(Batch([], []))
+        for part, size in group:
+            batches[-1].places.append(slice(batches[-1].nbytes, batches[-1].nbytes + size))
+            batches[-1].parts.append(part)
     return batches
 
 

@@ -1,13 +1,16 @@
 """From lazy nodes to JAX arrays, for devices with memory of their own.
 
-Batches are read, already transposed and cast, into a ring of host memory. While the next is read, one
-thread for each device sends the last. A shard that is too large for the ring goes in chunks, which are
+Batches are read, already transposed and cast, into two slots of host memory in turn. While one is filled,
+a thread for each device sends the other. A shard that is too large for a slot goes in chunks, which are
 written into place on its device. Replicas are read and sent once, and copied from device to device.
 """
 
-from collections import Counter, defaultdict, deque
+import itertools
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,7 +22,7 @@ from jax.sharding import SingleDeviceSharding
 from xbuf._core import dtypes
 from xbuf._core.dtypes import Array, DType
 from xbuf._core.nest import Box, box_sizes
-from xbuf._device import arrays
+from xbuf._device import arrays, pinning
 from xbuf._device.arrays import Device
 from xbuf._device.batches import Batch, Part, make_batches
 from xbuf._device.upload import Wanted
@@ -34,15 +37,17 @@ class Pipeline:
 
     def __init__(self, wanted: Sequence[Wanted], budget: int) -> None:
         self._wanted, self._cache = wanted, BlockCache()
-        # The runtime copies what is in flight into pinned memory of its own, so the ring counts twice.
-        self._batches = make_batches(wanted, budget * 3 // 8)
-        self._ring = max((batch.extent.stop for batch in self._batches), default=0)
+        # The runtime may copy what is in flight into pinned memory of its own, so each slot counts twice.
+        self._batches = make_batches(wanted, budget * 3 // 16)
+        self._slots = [max((batch.nbytes for batch in self._batches[at::2]), default=0) for at in range(2)]
         self._schedules = [Schedule(self._pieces(batch), budget // 4, self._cache) for batch in self._batches]
         self.reads: Counter[Source] = Counter()
         for schedule in self._schedules:
             self.reads.update(schedule.reads)
         self.nbytes = sum(schedule.nbytes for schedule in self._schedules)
-        self.staging = 2 * self._ring + max((schedule.staging for schedule in self._schedules), default=0)
+        self.staging = 2 * sum(self._slots) + max(
+            (schedule.staging for schedule in self._schedules), default=0
+        )
 
     def _pieces(self, batch: Batch) -> list[tuple[int, Any]]:
         nodes = [self._wanted[part.leaf].node for part in batch.parts]
@@ -51,32 +56,59 @@ class Pipeline:
         ]
 
     def run(self, progress: Callable[[int], None]) -> list[jax.Array]:
-        ring = memory.allocate(self._ring)
-        sender = _Sender(self._wanted)
-        flying: deque[tuple[range, list[Future[list[jax.Array]]]]] = deque()
+        slots, sender = [_Slot(nbytes) for nbytes in self._slots], _Sender(self._wanted)
         try:
-            for batch, schedule in zip(self._batches, self._schedules, strict=True):
-                extent = batch.extent
-                while any(other.start < extent.stop and extent.start < other.stop for other, _ in flying):
-                    _land(flying.popleft()[1])
-                outs = [ring[place] for place in batch.places]
+            for slot, batch, schedule in zip(
+                itertools.cycle(slots), self._batches, self._schedules, strict=False
+            ):
+                slot.wait()
+                outs = [slot.bytes[place] for place in batch.places]
                 schedule.run(outs, partial(self._name, batch), progress)
-                flying.append((extent, sender.send(batch.parts, outs)))
-            while flying:
-                _land(flying.popleft()[1])
+                slot.sent = sender.send(slot, batch.parts, outs)
+            for slot in slots:
+                slot.wait()
             return [sender.collect(number) for number in range(len(self._wanted))]
         finally:
             sender.close()
-            flying.clear()
             self._cache.clear()
+            for slot in slots:
+                slot.release()
 
     def _name(self, batch: Batch, out: int) -> str:
         return self._wanted[batch.parts[out].leaf].name()
 
 
-def _land(sent: list[Future[list[jax.Array]]]) -> None:
-    """Wait until the runtime has finished with a batch's staging, which it reads after `device_put` returns."""
-    jax.block_until_ready([future.result() for future in sent])
+class _Slot:
+    """Staging for one batch at a time."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.bytes = memory.allocate(nbytes)
+        self.sent: list[Future[list[jax.Array]]] = []
+        self._lock, self._tried, self._pinned_on = threading.Lock(), False, None
+
+    def pin(self, device: Device) -> None:
+        with self._lock:
+            if not self._tried and pinning.pin(self.bytes, device):
+                self._pinned_on = device
+            self._tried = True
+
+    def wait(self) -> None:
+        """Wait for the runtime to finish with the bytes, which it reads after `device_put` has returned."""
+        jax.block_until_ready([future.result() for future in self.sent])
+        self.sent = []
+
+    def release(self) -> None:
+        """Let go of the memory once nothing reads it, without making the caller wait for the driver."""
+        sent, self.sent, block, device = self.sent, [], self.bytes, self._pinned_on
+
+        def unpin() -> None:
+            for future in sent:
+                with suppress(Exception):
+                    jax.block_until_ready(future.result())
+            pinning.unpin(block, device)
+
+        if device is not None:
+            threading.Thread(target=unpin, name="xbuf").start()
 
 
 class _Sender:
@@ -88,17 +120,21 @@ class _Sender:
         self._growing: dict[tuple[int, Box], jax.Array] = {}
         self._done: dict[tuple[int, Device], jax.Array] = {}
 
-    def send(self, parts: list[Part], staged: list[Array]) -> list[Future[list[jax.Array]]]:
+    def send(self, slot: _Slot, parts: list[Part], staged: list[Array]) -> list[Future[list[jax.Array]]]:
         work: defaultdict[Device, list[tuple[Part, Array]]] = defaultdict(list)
         for part, data in zip(parts, staged, strict=True):
             leaf = self._wanted[part.leaf]
             # Replicated leaves take turns, so that every device's link is used.
             devices = leaf.shards[part.shard]
             work[devices[part.leaf % len(devices)]].append((part, leaf.node.view(data, part.box)))
-        return [self._threads[device].submit(self._upload, device, blocks) for device, blocks in work.items()]
+        return [
+            self._threads[device].submit(self._upload, slot, device, blocks)
+            for device, blocks in work.items()
+        ]
 
-    def _upload(self, device: Device, blocks: list[tuple[Part, Array]]) -> list[jax.Array]:
+    def _upload(self, slot: _Slot, device: Device, blocks: list[tuple[Part, Array]]) -> list[jax.Array]:
         """Start the uploads, and return arrays that are ready once the staging is free."""
+        slot.pin(device)
         with arrays.plainly():
             return [
                 self._whole(device, *each) if each[0].box == each[0].shard else self._chunk(device, *each)

@@ -105,7 +105,8 @@ def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | N
     size, unit = node.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
     length = node.child.shape[node.axis]
     moving = [loop for loop in nest.loops if loop[1] // unit % size]
-    if any(step % unit or step >= size * unit for _, step, _ in moving):
+    is_probe = any(abs(dst) >= _MARK // 2 for dst in (nest.dst, *(step for _, _, step in nest.loops)))
+    if is_probe or any(step % unit or step >= size * unit for _, step, _ in moving):
         return None
 
     def in_child(address: int) -> int:

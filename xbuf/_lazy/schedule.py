@@ -204,7 +204,7 @@ class Schedule:
                 job.box, [node.view(out, box) for (node, box), out in zip(needs, outs, strict=True)]
             )
 
-        wanted = sum(piece.nest.size for _, piece in job.pieces)
+        wanted = sum(math.prod(n for n, step, _ in piece.nest.loops if step) for _, piece in job.pieces)
         wasteful = 2 * wanted <= math.prod(box_sizes(job.box))
         return self._cache.get(job.node, job.box, compute) if wasteful else compute()
 

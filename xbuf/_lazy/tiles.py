@@ -8,11 +8,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from xbuf._core.dtypes import Array, DType
 from xbuf._core.nest import Loop, Nest, block_sizes
+from xbuf._files.catalog import Catalog
 from xbuf._files.source import Source
 from xbuf._host import copying, memory
 from xbuf._host.copying import Form
@@ -53,7 +55,6 @@ class Tiles:
         self.forms: dict[Form, int] = {}
         self._window = window
         self._numbers: dict[int, int] = {}
-        self._places: dict[int, tuple[Array, Array]] = {}
         # Single rows are gathered in lists, as a call of NumPy for each would cost more than all the rest.
         self._rows: defaultdict[_Kind, list[tuple[int, int, int, int]]] = defaultdict(list)
         self._tables: defaultdict[_Kind, list[Array]] = defaultdict(list)
@@ -112,18 +113,14 @@ class Tiles:
         tensor, address = (
             np.divmod(address, node.tensor_size) if stacked else (np.zeros_like(address), address)
         )
-        numbers, offsets = self._place(node)
-        self._tables[kind].append(_columns(numbers[tensor], offsets[tensor] + address * itemsize, out, dst))
-
-    def _place(self, node: Stored) -> tuple[Array, Array]:
-        """Return the source and the offset of each tensor of a node."""
-        if id(node) not in self._places:
-            sources, offsets, *_ = zip(*node.entries(), strict=True)
-            numbers = {
-                each: self._number(each.local or each, each.local or each) for each in dict.fromkeys(sources)
-            }
-            self._places[id(node)] = np.array([numbers[each] for each in sources]), np.array(offsets)
-        return self._places[id(node)]
+        _, sources, which, offsets = _places(node)
+        numbers = np.zeros(len(sources), np.int64)
+        for at in np.flatnonzero(np.bincount(which[tensor])).tolist():
+            source = sources[at].local or sources[at]
+            numbers[at] = self._number(source, source)
+        self._tables[kind].append(
+            _columns(numbers[which[tensor]], offsets[tensor] + address * itemsize, out, dst)
+        )
 
     def _sparse(self, node: Stored, loops: Sequence[Loop], gap: int) -> int:
         """Return the innermost loop with wide gaps that the other shards of the node do not fill."""
@@ -180,6 +177,29 @@ class Tiles:
             table[..., copying.OFFSET] = starts[:, 1:2] + src
             table[..., copying.DST] = starts[:, 3:] * itemsize + dst
             yield table.reshape(-1, SOURCE + 1)
+
+
+class _Places(NamedTuple):
+    """Where the tensors of a stack are, as arrays."""
+
+    catalog: Catalog
+    sources: list[Source]
+    which: Array
+    offsets: Array
+
+
+# An upload plans each of its batches apart, and a stack may have 100,000 keys.
+_PLACES: WeakKeyDictionary[Stored, _Places] = WeakKeyDictionary()
+
+
+def _places(node: Stored) -> _Places:
+    places = _PLACES.get(node)
+    if places is None or places.catalog is not node.contents.catalog:
+        sources, offsets, *_ = zip(*node.entries(), strict=True)
+        numbers = {source: at for at, source in enumerate(dict.fromkeys(sources))}
+        which = np.array(list(map(numbers.__getitem__, sources)))
+        places = _PLACES[node] = _Places(node.contents.catalog, list(numbers), which, np.array(offsets))
+    return places
 
 
 def _columns(*columns: int | Array) -> Array:

@@ -4,6 +4,7 @@ Each job puts a few megabytes of a file together in host memory and writes them.
 hold parts of the same stretch, each writes only its own runs of it.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -146,8 +147,12 @@ def _regions(output: Output) -> Iterator[Region]:
         row = next(row for row in rows if 2 * row <= step)
         step -= step % (row * (_ROW_UNIT if row * _ROW_UNIT <= step else 2))
     spans = [(claim.nest.src, claim.nest.end) for claim in output.claims]
-    for start in range(0, size, step):
-        stop = min(start + step, size)
+    cuts = {*range(0, size, step), size}
+    if len({claim.owner for claim in output.claims}) > 1:
+        # Cutting where an unbroken shard starts leaves each side to one process.
+        whole = zip(output.claims, spans, strict=True)
+        cuts |= {low for claim, (low, high) in whole if claim.nest.size == high - low and low % 2 == 0}
+    for start, stop in itertools.pairwise(sorted(cuts)):
         claims = [
             claim
             for claim, (low, high) in zip(output.claims, spans, strict=True)

@@ -1,0 +1,129 @@
+"""One of the two processes of test_hosts.py: python host_process.py SCENARIO INDEX PORT FOLDER."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import xbuf
+
+scenario, index, address, folder = (
+    sys.argv[1],
+    int(sys.argv[2]),
+    f"127.0.0.1:{sys.argv[3]}",
+    Path(sys.argv[4]),
+)
+jax.distributed.initialize(
+    address,
+    2,
+    index,
+    cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+    heartbeat_timeout_seconds=20,
+    shutdown_timeout_seconds=20,
+)
+cpu = xbuf.Platform("cpu")
+mesh = cpu.mesh(model=4)
+stored, checkpoint = load_file(folder / "source" / "model.safetensors"), xbuf.open(folder / "source")
+stack = np.stack([stored[f"w.{layer}"] for layer in range(3)])
+layers = checkpoint.stack("w.{layer}").with_tags("layer row column")
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def check_shards(array, expected):
+    assert array.addressable_shards
+    for part in array.addressable_shards:
+        assert np.array_equal(part.data, expected[part.index])
+
+
+def check_saved(name, changes):
+    saved = {
+        key: value for path in (folder / name).glob("*.safetensors") for key, value in load_file(path).items()
+    }
+    assert saved.keys() == stored.keys()
+    for key, value in (stored | changes).items():
+        assert saved[key].tobytes() == value.tobytes(), key
+
+
+def round_trip():
+    views = {"w": layers.transpose("layer column row")}
+    assert xbuf.plan(views, mesh=mesh, shard={"row": "model"}).bytes_to_read == stack.nbytes // 2
+    xbuf.load(views, mesh=mesh, shard={"row": "model"})
+    before = bytes_read()
+    params = xbuf.load(views, mesh=mesh, shard={"row": "model"})
+    assert 0.49 < (bytes_read() - before) / stack.nbytes < 0.55
+    check_shards(params["w"], stack.transpose(0, 2, 1))
+    check_shards(cpu.put(xbuf.HostBuffer(stack, "_ row _"), mesh=mesh, shard={"row": "model"}).array, stack)
+
+    negated = {f"w.{layer}": -stack[layer] for layer in range(3)}
+    for name, grid, shard in [
+        ("rows", mesh, {"row": "model"}),
+        ("columns", mesh, {"column": "model"}),
+        ("both", cpu.mesh(data=2, model=2), {"column": "data", "row": "model"}),
+        ("replicas", cpu.mesh(data=2, model=2), {"row": "model"}),
+    ]:
+        params, totals = xbuf.load(views, mesh=grid, shard=shard), []
+        tree = jax.tree.map(lambda x: -x, params)
+        xbuf.save(
+            tree, folder / name, views=views, max_shard_size="3MB", progress=lambda _, n: totals.append(n)
+        )  # noqa: B023
+        check_saved(name, negated)
+        assert name != "rows" or totals[-1] < 0.51 * sum(value.nbytes for value in stored.values())
+
+    xbuf.save({"w": params["w"], "step": np.int32(7)}, folder / "plain.safetensors")
+    assert np.array_equal(load_file(folder / "plain.safetensors")["w"], stack.transpose(0, 2, 1))
+    check_shards(
+        xbuf.load(folder / "plain.safetensors", like={"w": params["w"]})["w"], stack.transpose(0, 2, 1)
+    )
+
+    views = {"w": layers.map(np.negative, cut="layer row", inverse=np.negative).slice(column=(0, 100))}
+    params = xbuf.load(views, mesh=mesh, shard={"row": "model"})
+    xbuf.save({"w": params["w"] * 2}, folder / "mapped", views=views)
+    check_saved(
+        "mapped", {f"w.{n}": stack[n] * np.where(np.arange(512) < 100, 2, 1).astype("f4") for n in range(3)}
+    )
+    with pytest.raises(xbuf.PlanError, match="split between processes"):
+        xbuf.save(xbuf.load(views, mesh=mesh, shard={"column": "model"}), folder / "mapped", views=views)
+
+    views = {"b": checkpoint["bias"].with_tags("row").broadcast_to({"head": 4, "row": 8})}
+    params = xbuf.load(views, mesh=mesh, shard={"head": "model"})
+    xbuf.save({"b": params["b"] + 1}, folder / "repeated", views=views)
+    with pytest.raises(xbuf.XbufError, match="no longer agree"):
+        xbuf.save({"b": params["b"] + np.float32([[0], [0], [1], [1]])}, folder / "repeated", views=views)
+    check_saved("repeated", {"bias": stored["bias"] + 1})
+
+    # An error in one process, whether it loads or saves, is an error in both, and they can go on.
+    def trip(done, total):
+        if index == 1:
+            raise OSError("the disk is on fire")
+
+    with pytest.raises(OSError if index else xbuf.PlatformError, match="on fire"):
+        xbuf.load(layers, mesh=mesh, shard={"row": "model"}, progress=trip)
+    params = xbuf.load({"w": layers}, mesh=mesh, shard={"row": "model"})
+    with pytest.raises(OSError if index else xbuf.PlatformError, match="on fire"):
+        xbuf.save({"w": -params["w"]}, folder / "source", views={"w": layers}, progress=trip)
+    check_saved("source", {})
+    for factor in (2, 3):
+        xbuf.save({"w": factor * params["w"]}, folder / "source", views={"w": layers}, max_shard_size="3MB")
+        check_shards(xbuf.load(layers, mesh=mesh, shard={"row": "model"}), factor * stack)
+    assert not list((folder / "source").glob(".*"))
+
+
+def killed(victim):
+    def die(done, total):
+        if index == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    params = xbuf.load({"w": layers}, mesh=mesh, shard={"row": "model"})
+    xbuf.save({"w": -params["w"]}, folder / "source", views={"w": layers}, progress=die)
+
+
+round_trip() if scenario == "round_trip" else killed(int(scenario))

@@ -1,0 +1,93 @@
+"""The accelerators' upload path, forced onto CPU devices."""
+
+import gc
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import xbuf
+from xbuf._device import pipeline
+from xbuf._host import memory
+
+CPU = xbuf.Platform("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _forced(monkeypatch):
+    monkeypatch.setenv("XBUF_PIPELINE", "1")
+
+
+@pytest.fixture
+def stacked(tmp_path):
+    values = np.random.default_rng(0).integers(0, 1 << 16, (4, 1024, 1024), np.uint16)
+    xbuf.save({"w": list(values.view("bfloat16"))}, tmp_path)
+    view = xbuf.open(tmp_path).stack("w.{layer}").rearrange("layer row column -> layer column row")
+    return view, values.transpose(0, 2, 1)
+
+
+@pytest.mark.parametrize("shard", [None, {"row": "model"}, {"column": "model"}, {"layer": "model"}])
+def test_a_shard_of_four_budgets_stays_within_one_and_is_read_once(stacked, shard, monkeypatch):
+    view, expected = stacked
+    budget = view.nbytes // (2 if shard else 1) // 4
+    plan = xbuf.plan(view, mesh=CPU.mesh(data=2, model=2), shard=shard, budget=budget)
+    assert plan.staging <= budget
+    assert plan.bytes_to_read == view.nbytes
+
+    allocated, sent = [], []
+    allocate, send = memory.allocate, pipeline._Sender.send
+    monkeypatch.setattr(memory, "allocate", lambda nbytes: allocated.append(nbytes) or allocate(nbytes))
+    monkeypatch.setattr(pipeline._Sender, "send", lambda *all: sent.extend(all[3]) or send(*all))
+    result = plan.run()
+    assert max(allocated) <= budget // 2
+    assert sum(block.nbytes for block in sent) == view.nbytes
+    assert len({id(block.base) for block in sent}) == 2
+    for part in result.addressable_shards:
+        assert np.array_equal(np.asarray(part.data).view(np.uint16), expected[part.index])
+
+
+def test_reusing_the_staging_changes_no_earlier_array():
+    tree = [np.full((256, 256), number, np.float32) for number in range(40)]
+    loaded = xbuf.load(tree, mesh=CPU.mesh(model=4), budget="4MB")
+    for number, array in enumerate(loaded):
+        assert all((np.asarray(part.data) == number).all() for part in array.addressable_shards)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int4", "float4_e2m1fn", "float8_e4m3fn", "float16", "complex64", "int64"]
+)
+def test_chunks_keep_every_bit(dtype):
+    top = {"bool": 2, "int4": 16, "float4_e2m1fn": 16}.get(dtype, 256)
+    values = np.random.default_rng(1).integers(0, top, (301, 808), np.uint8).view(dtype)
+    with jax.enable_x64(True), jax.set_mesh(CPU.mesh(model=2)):
+        array = xbuf.load(values, budget="200kB")
+        assert array.dtype == values.dtype
+        assert np.asarray(array).tobytes() == values.tobytes()
+
+
+def test_a_batch_is_read_while_the_one_before_is_on_its_way(monkeypatch):
+    second_read, upload, overlapped = threading.Event(), pipeline._Sender._upload, []
+
+    def held_back(*arguments):
+        overlapped.append(second_read.wait(20))
+        return upload(*arguments)
+
+    def progress(done, total):
+        if done == total:
+            second_read.set()
+
+    monkeypatch.setattr(pipeline._Sender, "_upload", held_back)
+    xbuf.load([np.zeros(1 << 16, np.float32)] * 2, budget="2MB", progress=progress)
+    assert overlapped == [True, True]
+
+
+def test_an_error_leaves_no_thread_and_no_array():
+    values = np.ones((64, 4096), np.float32)
+    values[-1, -1] = 1e9
+    gc.collect()
+    before = threading.active_count(), len(jax.live_arrays())
+    with pytest.raises(ValueError, match=r"'late'.*does not fit float16") as caught:
+        xbuf.load({"early": values[:32], "late": values}, dtype="float16", budget="400kB")
+    gc.collect()
+    assert caught.value and (threading.active_count(), len(jax.live_arrays())) <= before
