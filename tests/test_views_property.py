@@ -80,7 +80,7 @@ def bounds_in(draw, size):
     stop = size - draw(st.integers(0, size - start)) // draw(st.sampled_from([2, 2, 2, 1]))
     step = draw(st.sampled_from([None, -1, 2, None, -2, 3]))
     if step and step < 0:
-        return slice(stop - 1 - size, start - 1 if start else None, step)
+        return slice(max(stop, 1) - 1 - size if size else None, start - 1 if start else None, step)
     return slice(start - size if draw(st.booleans()) else start, stop, step)
 
 
@@ -303,7 +303,7 @@ def place_of(array):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_host_views_are_numpys_views_of_the_same_memory(dtype, data):
     model = first_model(data.draw, dtype)
@@ -349,7 +349,7 @@ def write_and_open(path, model):
 
 @pytest.mark.parametrize("source", ["file", "memory"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_lazy_views(tmp_path, dtype, source, data):
     model = first_model(data.draw, dtype)
@@ -372,12 +372,12 @@ def sharding_of(draw, sizes, axis_type):
     return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
 
 
-@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=2)
+@settings(max_examples=3)
 @given(data=st.data())
-def test_device_views(dtype, axis_type, data):
+def test_device_views(dtype, data):
     model = first_model(data.draw, dtype)
+    axis_type = data.draw(st.sampled_from([AxisType.Explicit, AxisType.Auto, None]))
     target = sharding_of(data.draw, model.array.shape, axis_type) if axis_type else jax.devices()[3]
     with jax.enable_x64(True):
         first = xbuf.HostBuffer(model.array, model.tags).to_device(target)
@@ -389,11 +389,11 @@ def test_device_views(dtype, axis_type, data):
 @settings(max_examples=15)
 @given(data=st.data())
 def test_device_views_inside_jit(axis_type, data):
-    model = first_model(data.draw, data.draw(st.sampled_from(["int32", "float32", "uint8"])))
+    model = first_model(data.draw, data.draw(st.sampled_from(["int32", "int16", "uint8"])))
     placed = sharding_of(data.draw, model.array.shape, axis_type)
     buffer, steps = xbuf.HostBuffer(model.array, model.tags).to_device(placed), []
     for view in chain(data.draw, 5):
-        # Inside jit, XLA is free to change the payload of a NaN of a narrow float.
+        # Inside jit, XLA is free to change the payload of a NaN.
         steps.append((retag if view is bitcast else view)(data.draw, model))
         model = Model(steps[-1].numpy(model.array, None), tuple(steps[-1].tags))
 

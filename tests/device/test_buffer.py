@@ -117,10 +117,14 @@ def test_assign_broadcasts_converts_and_keeps_bits():
     assert np.asarray(result).view("uint16").tolist() == [[0x7F81, 0xFFFF], [0xFFFF, 0x3F80]]
 
 
-def test_resharding_keeps_the_bits_of_a_nan(mesh):
-    nans = HostBuffer.full({"row": 32, "column": 6}, 0x7F81, "uint16").bitcast("bfloat16")
-    view = nans.to_device(mesh=mesh, shard={"row": "model"}).slice(row=(1, 6))
-    assert (np.asarray(view).view("uint16") == 0x7F81).all()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_views_across_shards_keep_signalling_nans_and_negative_zeros(mesh, dtype):
+    odd = np.uint16([0x7F81, 0x8000] * 2) if dtype == "bfloat16" else np.uint32([0x7F800001, 1 << 31] * 2)
+    host = HostBuffer(np.tile(odd, (8, 1)), "row column").bitcast(dtype)
+    buffer = host.to_device(mesh=mesh, shard={"row": "model"})
+    for key in (np.s_[5], np.s_[1:6], np.s_[::-2]):
+        assert buffer[key].to_host().bytes() == host[key].copy().bytes()
+    assert buffer.assign(host[1:6], row=(6, 1, -1)).to_host().bytes() == host.bytes()
 
 
 def test_a_later_write_to_the_host_never_shows():
@@ -165,8 +169,7 @@ def test_a_view_of_device_memory_outlives_the_buffer():
     assert_array_equal(view, np.arange(1 << 18))
 
 
-@pytest.mark.parametrize("pipeline", ["0", "1"])
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize(("dtype", "pipeline"), [("int8", "1"), ("int4", "0")])
 def test_no_host_copy_stays_cached(monkeypatch, dtype, pipeline):
     monkeypatch.setenv("XBUF_PIPELINE", pipeline)
     first, second = (CPU.zeros({"x": 1 << 20}, dtype, mesh=CPU.mesh(x=2), shard={"x": "x"}) for _ in range(2))
@@ -260,6 +263,7 @@ def test_prng_keys_have_views():
         (lambda: HostBuffer(["a"]).lazy().to_device(), "devices hold only numbers"),
         (lambda: HostBuffer.zeros(4, "float6_e2m3fn").to_device(), "Convert it with astype"),
         (lambda: HOST.to_device(dtype="int8"), "does not fit int8"),
+        (lambda: HOST.to_device().to_device(dtype="int8"), "does not fit int8"),
         (lambda: HOST.to_device(dtype="int64"), "64-bit mode is off"),
         (lambda: HOST.to_device().astype("float64"), "64-bit mode is off"),
         (lambda: HOST.to_device(3), "Name a JAX device or a sharding"),

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType
 from numpy.testing import assert_array_equal
 
-from xbuf import Buffer, HostBuffer, Shape, XbufError
+from xbuf import Buffer, HostBuffer, Platform, Shape, XbufError
 
 VALUES = np.arange(16, dtype="float32").reshape(4, 4)
 
@@ -77,6 +77,14 @@ def test_a_traced_index_is_refused_as_it_cannot_be_checked(x):
 
     with pytest.raises(XbufError, match=r"must be an integer.*\.array"):
         jax.lax.fori_loop(0, 4, copy_row, x)
+
+
+def test_real_buffers_work_inside_jit(x):
+    def run(row):
+        zeros = Platform("cpu").zeros({"column": 4}, mesh=getattr(x.sharding, "mesh", None))
+        return x.assign(row, row=0).assign(zeros, row=1).assign(x.choose(row=0), row=2)
+
+    assert np.asarray(jax.jit(run)(jnp.full(4, 7.0)))[:, 1].tolist() == [7, 0, 1, 13]
 
 
 def test_trees(x):

@@ -107,5 +107,13 @@ def test_duplicates_are_independent(duplicate, dtype):
     assert not np.shares_memory(other.array, buffer.array)
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_duplicate_of_storage_is_aligned(duplicate):
+    buffer = HostBuffer.arange(4)
+    other = duplicate(buffer.storage.sub(4)).view(3, "int32").array
+    buffer.fill(0)
+    assert (other.tolist(), other.ctypes.data % 64) == ([1, 2, 3], 0)
+
+
 def test_a_pickle_holds_only_the_view():
     assert len(pickle.dumps(HostBuffer.zeros((1000, 1000))[:10, 0])) < 1000

@@ -129,6 +129,7 @@ def test_files_as_people_save_them(path, data, dtype):
         (b"true False 1\n2", "bool", "line 2: '2' is not a value of bool"),
         (b"1 2 3", "int32", r"holds 3 values, but Shape\(embed=4\) needs 4"),
         (b"1 2 3 4 5", "int32", "holds 5 values"),
+        (b"1,2\n3,#N/A", "int32", r"holds 3 values \(line 1 has 2 and line 2 has 1\).*'#' starts a comment"),
         (b"", "int32", "holds 0 values"),
         (b"1,5;2,5", "float32", "line 1: .*decimal"),
         (b"1,,2\n3,4", "float32", "line 1: .*empty"),

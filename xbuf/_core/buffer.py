@@ -69,6 +69,11 @@ class AnyBuffer(Indexable):
         for each in (self.dtype, new):
             if dtypes.kind(each) == "other" or dtypes.bits(each) == 6:
                 raise ArgumentError(f"Cannot bitcast {self.dtype} to {new}: {each} has no defined bits.")
+            if not each.isnative:
+                raise ArgumentError(
+                    f"Cannot bitcast {self.dtype} to {new}: {each} is not in this machine's byte order. "
+                    f"Go through astype({dtypes.native(each).name!r}), or use from_bytes."
+                )
         if dtypes.kind(new) == "bool":
             raise ArgumentError("Most bytes are no valid bool. Bitcast to uint8, then use astype.")
         sizes = dtypes.bitcast_sizes(tuple(self.shape), self.dtype, new)
@@ -110,6 +115,9 @@ class AnyBuffer(Indexable):
 
     def __bool__(self) -> bool:
         raise ArgumentError(f"{self!r} has no truth value. Test its .size, or np.asarray of it.")
+
+    def __contains__(self, value: object) -> bool:
+        raise ArgumentError(f"{self!r} does not compare values. Search its .tags, or np.asarray of it.")
 
     def _details(self) -> list[str]:
         """What `repr` shows after the dtype and the shape."""

@@ -90,7 +90,7 @@ def host_memory() -> int:
 
 def moved(array: jax.Array, sharding: Sharding) -> jax.Array:
     """Return a copy of an array with another sharding, which shares no memory with it."""
-    with jax.set_mesh(None):
+    with now():
         # Where a shard stays on its device, the first step shares it, whatever `may_alias` says.
         result: jax.Array = jax.device_put(alive(array), sharding)
         return (
@@ -101,9 +101,16 @@ def moved(array: jax.Array, sharding: Sharding) -> jax.Array:
 
 
 @contextmanager
+def now() -> Iterator[None]:
+    """Work on real arrays where they are, whatever trace or mesh is current."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+@contextmanager
 def plainly() -> Iterator[None]:
     """Work on single devices and keep every dtype, whatever this thread's mesh and 64-bit mode."""
-    with jax.set_mesh(None), jax.enable_x64(True):
+    with now(), jax.enable_x64(True):
         yield
 
 

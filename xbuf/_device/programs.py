@@ -6,16 +6,17 @@ otherwise be free to replicate. An axis stays split for as long as it exists and
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, Sharding
 
+from xbuf._core import dtypes
 from xbuf._core.dtypes import DType
 from xbuf._core.rules import Key
 from xbuf._device import arrays, sharding
@@ -49,7 +50,7 @@ def index(array: Any, key: Key, shape: tuple[int, ...]) -> Any:
 def assign(array: Any, key: Key, value: Any) -> Any:
     """Return the array with a region set to a value that broadcasts to it by position."""
     if not any(isinstance(each, jax.core.Tracer) for each in (array, value)):
-        with _now():
+        with arrays.now():
             value = _beside(array, value)
     region, starts = _region(array, key)
     return _run(_set, region, array.shape, range(array.ndim), array, value, *starts)
@@ -149,13 +150,6 @@ def _bitcast(dtype: DType, array: Any) -> Any:
     return arrays.bitcast(array, dtype)
 
 
-@contextmanager
-def _now() -> Iterator[None]:
-    """Work on real arrays where they are, whatever trace or mesh is current."""
-    with jax.core.eval_context(), jax.set_mesh(None):
-        yield
-
-
 def _run(op: Op, option: Any, shape: tuple[int, ...], origins: Origins, array: Any, *others: Any) -> Any:
     """Return `op(option, array, *others)`, placed like `array`."""
     traced = any(isinstance(each, jax.core.Tracer) for each in (array, *others))
@@ -170,7 +164,7 @@ def _run(op: Op, option: Any, shape: tuple[int, ...], origins: Origins, array: A
         placed = placed.update(spec=sharding.partition(kept))
     if traced:
         return _on_mesh(partial(op, option), placed)(array, *others)
-    with _now():
+    with arrays.now():
         return _run_now(op, option, placed, arrays.alive(array), others)
 
 
@@ -179,13 +173,32 @@ def _run_now(op: Op, option: Any, placed: Sharding, array: Any, others: Sequence
     if working != placed:
         array = jax.device_put(array, arrays.in_default_memory(array.sharding))
     wanted = working if array.committed else None
-    moves_bits = op not in (_convert, _bitcast) and not arrays.is_key(array)
-    carrier = arrays.carrier(array.dtype) if moves_bits else array.dtype
-    result = _program(op, option, wanted, carrier)(array, *others)
-    if carrier != array.dtype:
-        # Within one program, XLA would move this bitcast ahead of the steps that change NaNs.
-        result = _program(_bitcast, array.dtype, wanted, carrier)(result)
+    if op in (_convert, _bitcast) or arrays.is_key(array):
+        result = _program(op, option, wanted, array.dtype)(array, *others)
+    else:
+        result = _bit_for_bit(op, option, wanted, array, *others)
     return result if working == placed else jax.device_put(result, placed)
+
+
+def _bit_for_bit(op: Op, option: Any, placed: Sharding | None, *inputs: Any) -> Any:
+    """Move floats as integers wherever XLA would compute with them, which changes NaNs and the sign of zero.
+
+    It widens narrow floats, and fetches a part of a sharded axis by adding zeros from the other devices.
+    """
+    dtype = inputs[0].dtype
+    sharded = not all(isinstance(each, int) or each.is_fully_replicated for each in inputs)
+    if sharded and dtype.kind == "c":
+        real, imaginary = (
+            _bit_for_bit(
+                op, option, placed, *(part(each) if np.iscomplexobj(each) else each for each in inputs)
+            )
+            for part in (jnp.real, jnp.imag)
+        )
+        return lax.complex(real, imaginary)
+    carrier = dtypes.raw(dtype) if sharded and dtypes.is_wide_float(dtype) else arrays.carrier(dtype)
+    result = _program(op, option, placed, carrier)(*inputs)
+    # Within one program, XLA would move this bitcast ahead of the other steps.
+    return result if carrier == dtype else _program(_bitcast, dtype, placed, carrier)(result)
 
 
 @lru_cache(maxsize=1024)

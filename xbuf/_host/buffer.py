@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xbuf._core import dtypes
+from xbuf._core import dtypes, rules
 from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import Array, DType, DTypeLike
 from xbuf._core.errors import ArgumentError, ShapeError
@@ -155,7 +155,7 @@ class HostBuffer(AnyBuffer):
         shape = Shape((shape, shape) if isinstance(shape, int | np.integer) else shape)
         if shape.ndim < 2:
             raise ShapeError(f"eye needs two axes or more, not {shape}.")
-        buffer = HostBuffer.zeros(shape, dtype)
+        buffer, k = HostBuffer.zeros(shape, dtype), rules.integer(k, "k")
         rows = np.arange(max(0, -k), min(shape[-2], shape[-1] - k))
         buffer._array[..., rows, rows + k] = casts.convert(np.asarray(1), buffer.dtype)
         return buffer

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from xbuf._core import dtypes, rules
@@ -83,6 +85,13 @@ class Storage:
         if nbytes > self.capacity:
             raise ShapeError(f"{shape} of {dtype} does not fit {self}. Call ensure({nbytes}) first.")
         return buffer.HostBuffer._over(np.ndarray(tuple(shape), dtype, self._bytes), shape, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled block would lose its alignment, so its bytes are written into a new one.
+        return Storage, (self.capacity,), self._bytes
+
+    def __setstate__(self, contents: Array) -> None:
+        self._block[:] = contents
 
     def __repr__(self) -> str:
         return f"Storage({self.capacity})"

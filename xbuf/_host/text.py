@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
@@ -62,9 +63,12 @@ def load(path: str | os.PathLike[str], shape: Shape, dtype: DType) -> Array:
     """Return the values of a text file, which must be as many as the shape has."""
     name = repr(os.fspath(path))
     parts, count = [], 0
+    lengths: dict[int, int] = {}
     try:
         for batch in _batches(path, name):
             count += len(batch)
+            for number, length in Counter(number for number, _ in batch).items():
+                lengths.setdefault(length, number)
             # Past the expected count the values only need counting, but a header line is still worth naming.
             if count - len(batch) <= shape.size:
                 parts.append(_parse(batch, dtype, name))
@@ -73,9 +77,10 @@ def load(path: str | os.PathLike[str], shape: Shape, dtype: DType) -> Array:
     except UnicodeDecodeError:
         raise FormatError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     if count != shape.size:
+        uneven = " and ".join(f"line {number} has {length}" for length, number in list(lengths.items())[:2])
         raise FormatError(
-            f"{name} holds {count} values, but {shape} needs {shape.size}. "
-            "Spaces, commas and semicolons all separate values."
+            f"{name} holds {count} values{f' ({uneven})' * (len(lengths) > 1)}, but {shape} needs {shape.size}. "
+            "Spaces, commas and semicolons all separate values, and '#' starts a comment."
         )
     return casts.convert(np.concatenate(parts), dtype).reshape(shape)
 

@@ -1,5 +1,6 @@
 """Whatever holds values in host memory, as a NumPy array."""
 
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def as_array(data: Any) -> Array:
         array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)
     except ValueError as error:
         raise ShapeError(f"These values do not make an array: {error}") from None
+    if array.dtype == object and not array.ndim and not isinstance(data, Number):
+        raise ArgumentError(f"A {type(data).__name__} is no array. Pass an array, a list or a number.")
     # NumPy rounds a list to floats when only some of its integers fit int64.
     if isinstance(data, list | tuple) and array.dtype == np.float64 and (array >= 2.0**63).any():
         exact = np.array(data, object)

@@ -10,12 +10,14 @@ from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import DTypeLike
 from xbuf._core.errors import ArgumentError, PlanError
 from xbuf._core.nest import box_slices
-from xbuf._device import arrays, sharding, upload
+from xbuf._device import arrays, download, sharding, upload
 from xbuf._device.buffer import Buffer
 from xbuf._device.platform import Platform
 from xbuf._device.sharding import Shard, Target
+from xbuf._host import casts
 from xbuf._host import memory as host_memory
 from xbuf._host.buffer import HostBuffer
+from xbuf._lazy.buffer import LazyBuffer
 from xbuf._transfer.leaves import Leaf, as_leaf, tree_dtype
 from xbuf._transfer.load import take_apart
 from xbuf._transfer.plans import Plan
@@ -48,7 +50,7 @@ def to_device(
 ) -> Buffer:
     leaf = as_leaf("", buffer)
     if dtype is not None:
-        leaf.value = leaf.value.astype(arrays.supported(dtypes.as_dtype(dtype), repr(buffer)))
+        leaf.value = _converted(leaf.value, arrays.supported(dtypes.as_dtype(dtype), repr(buffer)))
     platform = Platform(target) if isinstance(target, str) else target
     if not (platform is None or isinstance(platform, Platform)):
         if mesh is not None or shard is not None or not isinstance(target, Sharding | jax.Device):
@@ -61,6 +63,14 @@ def to_device(
     if not copy:
         return Buffer(_shared(buffer, leaf.value.dtype, placed), buffer.shape)
     return Plan([leaf], [placed], lambda made: _tagged(made[0], leaf))._run(wait=False)  # type: ignore[no-any-return]
+
+
+def _converted(value: LazyBuffer | Buffer, dtype: dtypes.DType) -> LazyBuffer | Buffer:
+    """Convert on the host where a value may not fit, which the devices would not notice."""
+    may_fail = not casts.always_fits(value.dtype, dtype)
+    if isinstance(value, Buffer) and may_fail and value.array.is_fully_addressable:
+        value = LazyBuffer._of(download.as_node(value.array), value.shape)
+    return value.astype(dtype)
 
 
 def _shared(buffer: AnyBuffer, dtype: dtypes.DType, placed: Sharding) -> jax.Array:
