@@ -1,5 +1,7 @@
 """Loading into the structure of a model."""
 
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch
 from flax import linen, nnx
 from jax import ShapeDtypeStruct as Abstract
 from jax.sharding import AxisType, NamedSharding
@@ -34,6 +37,33 @@ def test_leaves_match_by_path_whatever_the_containers(tmp_path):
         [layer] = loaded["layers"]
         assert (layer.w.dtype, layer.w.tolist(), layer.activation) == (BFLOAT16, [0, 1], jax.nn.relu)
     assert xbuf.plan(checkpoint, like=like).unused == ["spare"]
+
+
+def test_a_number_is_restored_if_it_was_saved_as_an_array(tmp_path):
+    start = {"step": 0, "rate": 0.5, "w": jnp.zeros(2)}
+    xbuf.save(start | {"step": jnp.int32(5)}, tmp_path)
+    resumed = xbuf.load(tmp_path, like=start)
+    assert (resumed["step"], type(resumed["rate"])) == (5, float)
+
+
+def test_the_arrays_of_another_library_describe_a_model():
+    assert xbuf.load(counting(2), like=torch.zeros(2, dtype=torch.bfloat16)).dtype == BFLOAT16
+
+
+def test_a_model_whose_arrays_jax_cannot_see_is_not_returned_unloaded(tmp_path):
+    @dataclass
+    class Unregistered:
+        w: object
+
+    source, hidden = {"layer": {"w": counting(2)}}, Unregistered([counting(2)])
+    with pytest.raises(xbuf.PlanError, match="like has no arrays"):
+        xbuf.load(source, like={"layer": {"w": (2,)}})
+    for tree in (hidden, {"layer": hidden}, [SimpleNamespace(w=counting(2))]):
+        with pytest.raises(TypeError, match="register the class with JAX"):
+            xbuf.load(source, like=tree)
+        with pytest.raises(TypeError, match="register the class with JAX"):
+            xbuf.save(tree, tmp_path)
+    assert xbuf.load({"config": Unregistered("relu")}) == {"config": Unregistered("relu")}
 
 
 def test_the_models_values_are_never_read():

@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +141,22 @@ def test_a_budget_bounds_the_staging_or_is_refused(tmp_path):
     np.testing.assert_array_equal(plan.run(), counting(1024, 512).T)
     with pytest.raises(xbuf.PlanError, match=r"over the budget of 1 MB.*cut"):
         xbuf.plan(w.map(np.negative), budget="1MB")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "truncated|incomplete"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "LFS"),
+        (lambda data: b"<!DOCTYPE html><html>Sign in</html>", "HTML"),
+        (lambda data: b"", "empty"),
+    ],
+)
+def test_a_bad_download_of_a_shard_is_named_with_its_cause(tmp_path, damage, cause):
+    shard = Path(write_shards(tmp_path, {"a": counting(9), "b": counting(9)}).files[1])
+    shard.write_bytes(damage(shard.read_bytes()))
+    with pytest.raises(xbuf.FormatError, match=f"{shard.name}.*({cause})"):
+        xbuf.load(tmp_path)
 
 
 @pytest.mark.parametrize("change", [os.unlink, lambda path: os.truncate(path, 100)])

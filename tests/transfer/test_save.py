@@ -214,6 +214,7 @@ def test_progress_ends_at_the_total(tmp_path):
         ({"a.b": np.zeros(2), "a": {"b": np.zeros(2)}}, {}, "dotted path 'a.b'"),
         (object(), {}, "no array and no pytree"),
         ({}, {"metadata": {"step": 7}}, "strings to strings"),
+        ({}, {"metadata": ["step"]}, "a dict of strings"),
         ({}, {"rest": "keep"}, "'copy', 'drop' or 'error'"),
         ({}, {"dtype": "int8"}, "Use astype"),
         ({}, {"max_shard_size": "large"}, "max_shard_size"),

@@ -41,6 +41,17 @@ def test_a_folder_gets_the_config_and_a_file_does_not(checkpoint, tmp_path):
     assert snapshot(tmp_path / "file").keys() == {"w.safetensors"}
 
 
+def test_a_checkpoint_serves_as_its_own_views_with_its_spare_and_tied_keys(tmp_path):
+    checkpoint = write(tmp_path / "old.safetensors", SOURCE, {"tied": "a"})
+    params = xbuf.load(checkpoint, like={"a": SOURCE["a"], "tied": SOURCE["a"]})
+    xbuf.save(plus_one(params), tmp_path / "new", views=checkpoint)
+    assert bits(read(tmp_path / "new")) == bits(SOURCE | {"a": SOURCE["a"] + 1})
+    with pytest.raises(xbuf.PlanError, match="do not read 2"):
+        xbuf.save(params, tmp_path / "new", views=checkpoint, rest="error")
+    with pytest.raises(xbuf.PlanError, match=r"steps: has no view.*Did you mean 'step'"):
+        xbuf.save({"steps": SOURCE["step"]}, tmp_path / "new", views=checkpoint)
+
+
 def test_padding_is_dropped_whatever_it_holds(checkpoint, tmp_path):
     views = {"a": checkpoint["a"].with_tags("vocab embed").pad(vocab=8)}
     xbuf.save(plus_one(views), tmp_path / "new", views=views)

@@ -88,6 +88,7 @@ def test_axes_that_do_not_divide_are_listed_with_sizes_that_would():
         ({"shard": {"mlp": {"v": P("x")}}}, "'mlp.v' matches no leaf.*'mlp.w'"),
         ({"shard": P(None, "x")}, "'mlp.bias'.*too few axes"),
         ({"shard": "x"}, "It takes rules such as"),
+        ({"platform": 0}, "platform must be a Platform"),
         ({"mesh": {"x": 2}}, "mesh must be a jax.sharding.Mesh"),
     ],
 )

@@ -17,6 +17,10 @@ class Flat(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
     """Return the same tree around other leaves."""
 
+    def replacing(self, new: Mapping[str, Any]) -> Any:
+        """Return the tree with other leaves at some paths."""
+        return self.rebuild([new.get(path, old) for path, old in zip(self.paths, self.leaves, strict=True)])
+
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Flat:
     """Take a tree apart. Buffers are leaves, a `Checkpoint` is a dict, and Flax's `.value` is left out of paths."""

@@ -26,6 +26,8 @@ class File(NamedTuple):
 
 def merge_metadata(source: Mapping[str, Any], given: Mapping[str, str] | None) -> dict[str, str]:
     """Return the source's metadata under the caller's. What describes the source's tensors is made anew."""
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"metadata must be a dict of strings, not a {type(given).__name__}.")
     for key, value in (given or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise ArgumentError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ from xbuf._core.buffer import AnyBuffer
 from xbuf._core.dtypes import DType, DTypeLike
 from xbuf._core.errors import ArgumentError, PlatformError
 from xbuf._core.shape import Shape
-from xbuf._device import arrays
+from xbuf._device import arrays, trees
 from xbuf._device import sharding as shardings
 from xbuf._device.buffer import Buffer
 from xbuf._lazy import nodes
 from xbuf._lazy.buffer import LazyBuffer, as_lazy
+
+_ARRAYS = (AnyBuffer, np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
 
 
 @dataclass(slots=True)
@@ -56,9 +59,29 @@ class Leaf:
 
 def is_array(value: Any) -> bool:
     """Return whether a leaf of a tree is an array, real or abstract."""
-    return isinstance(
-        value, AnyBuffer | np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct
-    ) or hasattr(value, "__dlpack__")
+    return isinstance(value, _ARRAYS) or hasattr(value, "__dlpack__")
+
+
+def arrays_in(flat: trees.Flat) -> dict[str, Any]:
+    """Return the arrays of a tree by path. Records that hide some from JAX are refused, not passed over."""
+    found = {}
+    for path, value in zip(flat.paths, flat.leaves, strict=True):
+        if is_array(value):
+            found[path] = value
+        elif not path or any(map(is_array, _fields(value))):
+            raise ArgumentError(
+                f"{path or 'The tree'!r} is a {type(value).__name__}, which is no array and no pytree. "
+                "Pass a dict of arrays, or register the class with JAX."
+            )
+    return found
+
+
+def _fields(value: Any) -> list[Any]:
+    """Return the leaves inside a dataclass or a namespace."""
+    if isinstance(value, SimpleNamespace):
+        return jax.tree.leaves(vars(value))
+    names = fields(value) if is_dataclass(value) and not isinstance(value, type) else ()
+    return jax.tree.leaves([getattr(value, field.name, None) for field in names])
 
 
 def as_leaf(path: str, value: Any) -> Leaf:
@@ -85,6 +108,11 @@ def as_leaf(path: str, value: Any) -> Leaf:
     if isinstance(getattr(value, "dtype", None), np.dtype) and dtypes.kind(value.dtype) == "other":
         arrays.supported(value.dtype, repr(path or "array"))
     return Leaf(path, as_lazy(value))
+
+
+def described(value: Any) -> Any:
+    """Return an array of any library, or a number, as something with a shape and one of NumPy's dtypes."""
+    return value if isinstance(value, _ARRAYS) else as_lazy(value)
 
 
 def shape_of(value: Any) -> Shape:

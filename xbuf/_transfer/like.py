@@ -15,7 +15,7 @@ from xbuf._core.shape import Shape
 from xbuf._device import arrays, trees
 from xbuf._device.buffer import Buffer
 from xbuf._lazy.checkpoint import Checkpoint
-from xbuf._transfer.leaves import Leaf, as_leaf, is_array, shape_of
+from xbuf._transfer.leaves import Leaf, arrays_in, as_leaf, described, shape_of
 
 # Searching for near names is slow, so a long list of problems gets hints only at its start.
 _MOST_HINTS = 50
@@ -25,13 +25,19 @@ def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any
     """Return the leaves to load, and a function that puts their arrays into the model's structure."""
     model = trees.flatten(like)
     offered: Mapping[str, Any] = source if isinstance(source, Checkpoint) else arrays_by_path(source)
-    wanted = {path: value for path, value in zip(model.paths, model.leaves, strict=True) if is_array(value)}
+    wanted = arrays_in(model)
+    if offered and not wanted:
+        raise PlanError(
+            "like has no arrays, so nothing would be loaded. Pass the model or its jax.eval_shape."
+        )
+    # A counter often starts as a Python number, and is saved as the array that jit has made of it.
+    for path, value in zip(model.paths, model.leaves, strict=True):
+        if isinstance(value, int | float) and path in offered:
+            wanted[path] = value
     random = random_state(wanted)
     leaves, missing, problems, used = [], [], [], set()
     for path, value in wanted.items():
-        key = path if path in offered or path else "array"
-        if key not in offered and isinstance(source, Checkpoint):
-            key = source._alias(path) or key
+        key = key_for(path, offered)
         used.add(key)
         if key in offered:
             leaf = as_leaf(path, offered[key])
@@ -42,7 +48,7 @@ def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any
             leaf = as_leaf(path, _fresh(path, value))
         else:
             continue
-        leaf, problem = _fit(leaf, value)
+        leaf, problem = _fit(leaf, described(value))
         leaves.append(leaf)
         problems += [f"{path}: {problem}"] if problem else []
 
@@ -59,16 +65,20 @@ def match(source: Any, like: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any
         for path, value in wanted.items():
             if path in found and isinstance(value, AnyBuffer):
                 found[path] = Buffer(found[path], value.tags)
-        return model.rebuild(
-            [found.get(path, value) for path, value in zip(model.paths, model.leaves, strict=True)]
-        )
+        return model.replacing(found)
 
     return leaves, rebuild
 
 
+def key_for(path: str, offered: Mapping[str, Any]) -> str:
+    """Return the key of a leaf: its path, unless it is a lone array or safetensors stored it under a tied one."""
+    if path in offered:
+        return path
+    return (offered._alias(path) if isinstance(offered, Checkpoint) else None) or path or "array"
+
+
 def arrays_by_path(tree: Any) -> dict[str, Any]:
-    flat = trees.flatten(tree)
-    return {path: value for path, value in zip(flat.paths, flat.leaves, strict=True) if is_array(value)}
+    return arrays_in(trees.flatten(tree))
 
 
 def hinted(paths: list[str], known: list[str]) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from xbuf._host.memory import collector_paused
 from xbuf._lazy import checkpoint
 from xbuf._lazy.checkpoint import Checkpoint
 from xbuf._transfer import like as likeness
-from xbuf._transfer.leaves import Leaf, as_leaf, is_array, tree_dtype
+from xbuf._transfer.leaves import Leaf, arrays_in, as_leaf, tree_dtype
 from xbuf._transfer.plans import Plan
 from xbuf._transfer.progress import Progress
 
@@ -55,16 +56,10 @@ def load(
     ((4, 8), dtype(bfloat16), (4, 2))
     """
     hosts = Hosts(_spans_processes(mesh, shard, like))
-    options: dict[str, Any] = {
-        "platform": platform,
-        "mesh": mesh,
-        "shard": shard,
-        "dtype": dtype,
-        "like": like,
-    }
+    planned = partial(plan, source, platform=platform, mesh=mesh, shard=shard, dtype=dtype, like=like)
     # The first exchange also sets up the connections, which must not wait for slow work.
     hosts.exchange("")
-    return hosts.each(lambda: plan(source, **options, budget=budget, progress=progress)._run())
+    return hosts.each(lambda: planned(budget=budget, progress=progress)._run())
 
 
 def plan(
@@ -97,6 +92,11 @@ def plan(
             source = checkpoint.open(source)
         leaves, rebuild = take_apart(source) if like is None else likeness.match(source, like)
         platform = Platform(platform) if isinstance(platform, str) else platform
+        if not isinstance(platform, Platform | None):
+            raise ArgumentError(
+                f"platform must be a Platform or its name, not {platform!r}. "
+                "For one device, pass shard=jax.sharding.SingleDeviceSharding(device)."
+            )
         shardings = sharding.place([leaf.placing for leaf in leaves], platform, mesh, shard)
         return Plan(leaves, shardings, rebuild, tree_dtype(dtype), budget, progress)
 
@@ -107,17 +107,9 @@ def take_apart(tree: Any) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
         keys = list(tree)
         return [as_leaf(key, tree[key]) for key in keys], lambda new: dict(zip(keys, new, strict=True))
     flat = trees.flatten(tree)
-    places = [at for at, value in enumerate(flat.leaves) if is_array(value)]
-    if flat.paths == [""] and not places:
-        raise ArgumentError(
-            f"A {type(tree).__name__} is no array and no pytree. Pass a dict of arrays, or register the class with JAX."
-        )
-
-    def rebuild(new: list[Any]) -> Any:
-        replaced = dict(zip(places, new, strict=True))
-        return flat.rebuild([replaced.get(at, value) for at, value in enumerate(flat.leaves)])
-
-    return [as_leaf(flat.paths[at], flat.leaves[at]) for at in places], rebuild
+    found = arrays_in(flat)
+    leaves = [as_leaf(path, value) for path, value in found.items()]
+    return leaves, lambda new: flat.replacing(dict(zip(found, new, strict=True)))
 
 
 def _spans_processes(mesh: Mesh | None, shard: Shard, like: Any) -> bool:

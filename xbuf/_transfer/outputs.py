@@ -21,6 +21,7 @@ from xbuf._files.source import Source
 from xbuf._lazy import coverage, nodes
 from xbuf._lazy.backward import Backward
 from xbuf._lazy.buffer import LazyBuffer
+from xbuf._lazy.checkpoint import Checkpoint
 from xbuf._lazy.claims import Assembler, Claim
 from xbuf._lazy.nodes import Contents, Node
 from xbuf._transfer import like
@@ -91,7 +92,7 @@ def through_views(
 ) -> tuple[list[Output], Contents]:
     """Return the tensors of the checkpoint that the views read, with the tree's values, and that checkpoint."""
     backward = Backward(assembler)
-    for leaf, view in _pair(like.arrays_by_path(tree), like.arrays_by_path(views)):
+    for leaf, view in _pair(like.arrays_by_path(tree), views):
         for box, node, owner in _parts(leaf, hosts):
             backward.add(repr(leaf.path), view._node, box, node, owner)
         backward.exact.update(_pinned(view))
@@ -133,13 +134,20 @@ def copies(
     return outputs
 
 
-def _pair(values: dict[str, Any], views: dict[str, Any]) -> list[tuple[Leaf, LazyBuffer]]:
+def _pair(values: dict[str, Any], views: Any) -> list[tuple[Leaf, LazyBuffer]]:
     """Match the leaves of a tree to their views by path, or list all that do not match."""
     random = like.random_state(values)
+    if isinstance(views, Checkpoint):
+        # As in a load, the keys that a whole checkpoint has to spare are just unread.
+        keys = {path: like.key_for(path, views) for path in values}
+        near, idle = [key for key in views if key not in values], []
+        views = {path: views[key] for path, key in keys.items() if key in views}
+    else:
+        views = like.arrays_by_path(views)
+        near = idle = [path for path in views if path not in values]
     spare = [path for path in values if path not in views and path not in random]
-    idle = [path for path in views if path not in values]
     problems = [
-        f"{path}: has no view, so it would not be saved.{hint}" for path, hint in like.hinted(spare, idle)
+        f"{path}: has no view, so it would not be saved.{hint}" for path, hint in like.hinted(spare, near)
     ]
     problems += [f"{path}: has a view, but is missing from the tree." for path in idle]
     pairs = [(as_leaf(path, values[path]), view) for path, view in views.items() if path in values]

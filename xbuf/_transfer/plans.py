@@ -110,19 +110,16 @@ class Plan:
         """The bytes on each device, and those in host memory, where replicas are shared."""
         held: Counter[Device] = Counter()
         host = 0
-        kinds = Counter(
-            zip(
-                self._shardings, (tuple(leaf.value.shape) for leaf in self._leaves), self._dtypes, strict=True
-            )
-        )
+        shapes = (tuple(leaf.value.shape) for leaf in self._leaves)
+        kinds = Counter(zip(self._shardings, shapes, self._dtypes, strict=True))
         for (placed, shape, dtype), count in kinds.items():
-            nbytes = count * math.prod(placed.shard_shape(shape)) * dtypes.bits(dtype) // 8
+            nbytes = count * _shard_bytes(placed, shape, dtype)
             for devices in arrays.shards(placed, shape).values():
-                if devices[0].platform == "cpu" or placed.memory_kind != devices[0].default_memory().kind:
+                on_device = placed.memory_kind == devices[0].default_memory().kind
+                if on_device:
+                    held.update(dict.fromkeys(devices, nbytes))
+                if not on_device or devices[0].platform == "cpu":
                     host += nbytes
-                held.update(
-                    dict.fromkeys(devices, nbytes * (placed.memory_kind == devices[0].default_memory().kind))
-                )
         return held, host
 
     @property
@@ -213,25 +210,10 @@ class Plan:
             raise
 
     def _table(self) -> tables.Table:
-        rows = [("leaf", "array", "placement", "shard", "per device")]
-        for leaf, placed, dtype in list(zip(self._leaves, self._shardings, self._dtypes, strict=True))[
-            : tables.MOST_ROWS
-        ]:
-            shape, value = leaf.value.shape, leaf.value
-            staged = isinstance(value, LazyBuffer) and any(
-                isinstance(piece.node, nodes.Computed) for piece in pull_box(value._node)
-            )
-            part = placed.shard_shape(tuple(shape))
-            size = format_bytes(math.prod(part) * dtypes.bits(dtype) // 8) + ", staged" * staged
-            rows.append(
-                (
-                    leaf.path,
-                    f"{dtype}[{shape._text()}]",
-                    sharding.describe(placed, shape),
-                    str(list(part)),
-                    size,
-                )
-            )
+        rows = [
+            ("leaf", "array", "placement", "shard", "per device"),
+            *map(_row, self._leaves[: tables.MOST_ROWS], self._shardings, self._dtypes),
+        ]
         count, unused = len(self._leaves), self.unused
         listed = ", ".join(unused[:20]) + ", ..." * (len(unused) > 20)
         notes = [
@@ -248,6 +230,23 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return self._table().html()
+
+
+def _shard_bytes(placed: Sharding, shape: tuple[int, ...], dtype: DType) -> int:
+    return math.prod(placed.shard_shape(shape)) * dtypes.bits(dtype) // 8
+
+
+def _row(leaf: Leaf, placed: Sharding, dtype: DType) -> tuple[str, ...]:
+    shape, value = leaf.value.shape, leaf.value
+    pieces = pull_box(value._node) if isinstance(value, LazyBuffer) else []
+    is_staged = any(isinstance(piece.node, nodes.Computed) for piece in pieces)
+    return (
+        leaf.path,
+        f"{dtype}[{shape._text()}]",
+        sharding.describe(placed, shape),
+        str(list(placed.shard_shape(tuple(shape)))),
+        format_bytes(_shard_bytes(placed, tuple(shape), dtype)) + ", staged" * is_staged,
+    )
 
 
 def _converted(leaf: Leaf, value: Buffer, dtype: DType) -> jax.Array:
