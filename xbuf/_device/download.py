@@ -1,5 +1,6 @@
 """Device arrays as nodes of the lazy engine, so that whatever reads from a file can read from devices."""
 
+import gc
 import itertools
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ class Download(Computed):
 
     def compute(self, box: Box, operands: list[Array]) -> Array:
         shard = self.shard
+        gc.collect(0)  # JAX frees the host copies of earlier blocks only when the collector runs.
         with arrays.plainly():
             # JAX keeps a host copy on whatever array it is asked for, so it is asked for a throwaway.
             if box == whole(self.shape):
