@@ -143,65 +143,82 @@ INLINE int move_rows(char *dst, const char *src, Loop outer, Loop inner, int fro
 
 /* ---- Transposes: `rows` is contiguous in the destination, `columns` in the source ---- */
 
+/* The lines that a tile writes to each row of the destination. Lone lines a page apart go at half the speed. */
+enum { TILE_LINES = 8 };
+
 /* Transpose a square of one vector a side. Interleaving the first half of the vectors with the second
  * moves one bit from the row index to the column index, so log2(side) rounds swap the two. */
-INLINE void square(char *dst, int64_t dst_step, const char *src, int64_t src_step, int from, int to,
-                   vec *special) {
-    const int side = VECTOR / to, rounds = to == 1 ? 4 : to == 2 ? 3 : 2;
+INLINE void square(vec *dst, int dst_step, const vec *src, int src_step, int size) {
+    const int side = VECTOR / size, rounds = size == 1 ? 4 : size == 2 ? 3 : 2;
     vec v[VECTOR], zipped[VECTOR];
-    UNROLL for (int i = 0; i < side; i++) v[i] = load(src + i * src_step, from, to, special);
+    UNROLL for (int i = 0; i < side; i++) v[i] = src[i * src_step];
     UNROLL for (int round = 0; round < rounds; round++) {
         UNROLL for (int i = 0; i < side / 2; i++) {
             vec a = v[i], b = v[i + side / 2];
-            zipped[2 * i] = to == 1 ? ZIP_LOW(8, a, b) : to == 2 ? ZIP_LOW(16, a, b) : ZIP_LOW(32, a, b);
-            zipped[2 * i + 1] = to == 1 ? ZIP_HIGH(8, a, b) : to == 2 ? ZIP_HIGH(16, a, b) : ZIP_HIGH(32, a, b);
+            zipped[2 * i] = size == 1 ? ZIP_LOW(8, a, b) : size == 2 ? ZIP_LOW(16, a, b) : ZIP_LOW(32, a, b);
+            zipped[2 * i + 1] = size == 1 ? ZIP_HIGH(8, a, b) : size == 2 ? ZIP_HIGH(16, a, b) : ZIP_HIGH(32, a, b);
         }
         UNROLL for (int i = 0; i < side; i++) v[i] = zipped[i];
     }
-    UNROLL for (int i = 0; i < side; i++) memcpy(dst + i * dst_step, &v[i], VECTOR);
+    UNROLL for (int i = 0; i < side; i++) dst[i * dst_step] = v[i];
 }
 
-/* Transpose a tile of one cache line a side. Going through a small buffer touches each line of the source
- * and of the destination once, so strides that are powers of two do not evict them from the cache. */
-INLINE void tile(char *dst, int64_t dst_step, const char *src, int64_t src_step, int from, int to, int stream,
-                 vec *special) {
-    const int side = LINE / to, lanes = VECTOR / to;
-    vec lines[LINE][LINE / VECTOR] __attribute__((aligned(LINE)));
-    for (int row = 0; row < side; row += lanes)
-        for (int column = 0; column < side; column += lanes)
-            square((char *)&lines[column][row / lanes], LINE, src + row * src_step + column * from, src_step,
-                   from, to, special);
-    if (stream && ((uintptr_t)dst | (uintptr_t)dst_step) % LINE == 0)
-        for (int line = 0; line < side; line++) {
-            UNROLL for (int i = 0; i < LINE / VECTOR; i++)
-                STREAM(dst + line * dst_step + i * VECTOR, lines[line][i]);
+/* Transpose `height` rows of `width` vectors, which is one vector or one cache line. Small buffers on both
+ * sides let each line of the source and of the destination be touched once, in one burst, so that strides
+ * that are powers of two do not evict them from the cache. */
+INLINE void tile(char *dst, int64_t dst_step, const char *src, int64_t src_step, int height, int width, int from,
+                 int to, int stream, vec *special) {
+    enum { IN = LINE / VECTOR, OUT = TILE_LINES * LINE / VECTOR };
+    const int lanes = VECTOR / to;
+    vec in[VECTOR * IN] __attribute__((aligned(LINE))), out[LINE * OUT] __attribute__((aligned(LINE)));
+    for (int row = 0; row < height; row += lanes) {
+        UNROLL for (int i = 0; i < lanes; i++) {
+            const char *line = src + (row + i) * src_step;
+            UNROLL for (int at = 0; at < width; at++) in[i * IN + at] = load(line + at * lanes * from, from, to, special);
+            __builtin_prefetch((const void *)((uintptr_t)line + 2 * LINE), 0, 1);
+            if (from > to) __builtin_prefetch((const void *)((uintptr_t)line + 3 * LINE), 0, 1);
         }
-    else
-        for (int line = 0; line < side; line++) memcpy(dst + line * dst_step, lines[line], LINE);
+        __asm__ volatile("" : : "r"(in) : "memory"); /* Or the compiler spreads the loads among the squares. */
+        for (int at = 0; at < width; at++) square(&out[at * lanes * OUT + row / lanes], OUT, &in[at], IN, to);
+    }
+    stream = stream && width == IN && ((uintptr_t)dst | (uintptr_t)dst_step) % LINE == 0;
+    for (int column = 0; column < width * lanes; column++)
+        for (int at = 0; at < height / lanes; at += width) {
+            char *d = dst + column * dst_step + at * VECTOR;
+            const vec *s = &out[column * OUT + at];
+            if (stream) {
+                UNROLL for (int i = 0; i < IN; i++) STREAM(d + i * VECTOR, s[i]);
+            } else {
+                memcpy(d, s, (size_t)width * VECTOR);
+            }
+        }
+}
+
+INLINE int tiles(char *dst, const char *src, Loop rows, Loop columns, int width, int from, int to, int stream) {
+    const int side = width * VECTOR / to;
+    int overflow = 0;
+    for (int64_t j = 0; j < columns.count; j += side)
+        for (int64_t row = 0, height; row < rows.count; row += height) {
+            /* A ragged edge steps back, and writes some elements twice. */
+            int64_t column = j + side > columns.count ? columns.count - side : j;
+            if (row + side > rows.count) row = rows.count - side;
+            height = rows.count - row > TILE_LINES * side ? TILE_LINES * side : (rows.count - row) / side * side;
+            char *d = dst + column * columns.dst_step + row * to;
+            const char *s = src + row * rows.src_step + column * from;
+            vec special = {0};
+            tile(d, columns.dst_step, s, rows.src_step, (int)height, width, from, to, stream, &special);
+            if (any(special))
+                overflow |= move_each(d, s, (Loop){side, from, columns.dst_step}, (Loop){height, rows.src_step, to},
+                                      from, to);
+        }
+    return overflow;
 }
 
 INLINE int transpose(char *dst, const char *src, Loop rows, Loop columns, int from, int to, int stream) {
     int64_t least = rows.count < columns.count ? rows.count : columns.count;
-    if (least < VECTOR / to) return move_each(dst, src, columns, rows, from, to);
-    const int64_t side = least < LINE / to ? VECTOR / to : LINE / to;
-    int overflow = 0;
-    for (int64_t j = 0; j < columns.count; j += side)
-        for (int64_t i = 0; i < rows.count; i += side) {
-            /* A ragged edge steps back, and writes some elements twice. */
-            int64_t row = i + side > rows.count ? rows.count - side : i;
-            int64_t column = j + side > columns.count ? columns.count - side : j;
-            char *d = dst + column * columns.dst_step + row * to;
-            const char *s = src + row * rows.src_step + column * from;
-            vec special = {0};
-            if (side == LINE / to)
-                tile(d, columns.dst_step, s, rows.src_step, from, to, stream, &special);
-            else
-                square(d, columns.dst_step, s, rows.src_step, from, to, &special);
-            if (from > to && any(special))
-                overflow |= move_each(d, s, (Loop){side, from, columns.dst_step}, (Loop){side, rows.src_step, to},
-                                      from, to);
-        }
-    return overflow;
+    if (least >= LINE / to) return tiles(dst, src, rows, columns, LINE / VECTOR, from, to, stream);
+    if (least >= VECTOR / to) return tiles(dst, src, rows, columns, 1, from, to, stream);
+    return move_each(dst, src, columns, rows, from, to);
 }
 
 /* ---- Whole forms ---- */

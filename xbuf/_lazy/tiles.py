@@ -8,13 +8,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from xbuf._core.dtypes import Array, DType
 from xbuf._core.nest import Loop, Nest, block_sizes
-from xbuf._files.catalog import Catalog
 from xbuf._files.source import Source
 from xbuf._host import copying, memory
 from xbuf._host.copying import Form
@@ -113,7 +111,7 @@ class Tiles:
         tensor, address = (
             np.divmod(address, node.tensor_size) if stacked else (np.zeros_like(address), address)
         )
-        _, sources, which, offsets = _places(node)
+        sources, which, offsets = node.places()
         numbers = np.zeros(len(sources), np.int64)
         for at in np.flatnonzero(np.bincount(which[tensor])).tolist():
             source = sources[at].local or sources[at]
@@ -177,29 +175,6 @@ class Tiles:
             table[..., copying.OFFSET] = starts[:, 1:2] + src
             table[..., copying.DST] = starts[:, 3:] * itemsize + dst
             yield table.reshape(-1, SOURCE + 1)
-
-
-class _Places(NamedTuple):
-    """Where the tensors of a stack are, as arrays."""
-
-    catalog: Catalog
-    sources: list[Source]
-    which: Array
-    offsets: Array
-
-
-# An upload plans each of its batches apart, and a stack may have 100,000 keys.
-_PLACES: WeakKeyDictionary[Stored, _Places] = WeakKeyDictionary()
-
-
-def _places(node: Stored) -> _Places:
-    places = _PLACES.get(node)
-    if places is None or places.catalog is not node.contents.catalog:
-        sources, offsets, *_ = zip(*node.entries(), strict=True)
-        numbers = {source: at for at, source in enumerate(dict.fromkeys(sources))}
-        which = np.array(list(map(numbers.__getitem__, sources)))
-        places = _PLACES[node] = _Places(node.contents.catalog, list(numbers), which, np.array(offsets))
-    return places
 
 
 def _columns(*columns: int | Array) -> Array:
