@@ -71,8 +71,8 @@ def test_axes_that_do_not_divide_are_listed_with_sizes_that_would():
         xbuf.plan(heads, mesh=mesh_of(model=4), shard={"head": "model"})
     assert str(caught.value).splitlines() == [
         "2 of 3 parameters cannot be sharded over model=4:",
-        "  k  head=3  divides over 1 or 3 devices; 4 would divide over 4",
-        "  q  head=9  divides over 1, 3 or 9 devices; 12 would divide over 4",
+        "  k  head=3  divides over 1 or 3 devices; the next size that fits is 4",
+        "  q  head=9  divides over 1, 3 or 9 devices; the next size that fits is 12",
         "Shard another axis, or grow these with pad() or repeat(). "
         "Grouped query and key-value heads must keep their ratio.",
     ]

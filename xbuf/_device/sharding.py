@@ -274,7 +274,7 @@ def _check_division(leaves: Sequence[Leaf], shardings: Sequence[Sharding]) -> No
                 lines.append(
                     f"  {printable(leaf.path)}  {leaf.shape._describe(at)}  divides over "
                     f"{', '.join(some) + ' or ' if some else ''}{last} device{'s' * bool(some)}; "
-                    f"{size + -size % count} would divide over {count}"
+                    f"the next size that fits is {size + -size % count}"
                 )
     if lines:
         more = [f"  and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,6 +14,7 @@ from xbuf._core.shape import Shape
 from xbuf._core.units import format_bytes
 from xbuf._files.catalog import Catalog, Entry
 from xbuf._files.opening import open_catalog
+from xbuf._host.memory import collector_paused
 from xbuf._lazy import coverage, nodes, stacking
 from xbuf._lazy.buffer import LazyBuffer, stack
 
@@ -109,10 +111,13 @@ class Checkpoint(Mapping[str, LazyBuffer]):
         >>> biases, np.asarray(biases[:, 0])
         (LazyBuffer(int32[layer=3, 2]), array([ 9, 10, 11], dtype=int32))
         """
-        fields, keys = stacking.find(pattern, self._entries, dict(rules.pairs(mapping, numbers)))
+        with collector_paused():
+            fields, keys = stacking.find(pattern, self._entries, dict(rules.pairs(mapping, numbers)))
         entries = list(map(self._entries.__getitem__, keys))
         first = entries[0]
-        _, _, shapes, dtypes, strides, tags, _ = zip(*entries, strict=True)
+        shapes, dtypes, tags, strides = (
+            list(map(attrgetter(name), entries)) for name in ("shape", "dtype", "tags", "strides")
+        )
         if any(column.count(column[0]) < len(keys) for column in (shapes, dtypes, tags)):
             odd = next(key for key in keys if repr(self[key]) != repr(self[keys[0]]))
             raise ShapeError(

@@ -78,7 +78,8 @@ class Stored(Node):
         """Return `entries` by columns. They are kept, as each batch of a load asks, and a stack may be long."""
         catalog = self.contents.catalog
         if self._places is None or self._places[0] is not catalog:
-            sources, offsets, *_ = zip(*self.entries(), strict=True)
+            entries = self.entries()
+            sources, offsets = [entry.source for entry in entries], [entry.offset for entry in entries]
             numbers = {source: at for at, source in enumerate(dict.fromkeys(sources))}
             found = Places(list(numbers), np.array([numbers[each] for each in sources]), np.array(offsets))
             self._places = catalog, found

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter, itemgetter
 
 from xbuf._core import rules
 from xbuf._core.errors import ArgumentError, MissingKeyError, ShapeError, suggest
@@ -39,7 +40,9 @@ def find(
         "".join(re.escape(text) + group for text, group in itertools.zip_longest(texts, groups, fillvalue=""))
     )
     matches = list(filter(None, map(regex.fullmatch, [key for key in keys if key.endswith(texts[-1])])))
-    found = {tuple(map(int, match.groups())): match.string for match in matches}
+    # By columns, the loops run in C, which counts with 100,000 keys.
+    columns = [list(map(int, map(itemgetter(at + 1), matches))) for at in range(len(fields))]
+    found = dict(zip(zip(*columns, strict=True), map(attrgetter("string"), matches), strict=True))
     if len(found) < len(matches):
         twin = next(match for match in matches if found[tuple(map(int, match.groups()))] != match.string)
         other = found[tuple(map(int, twin.groups()))]
@@ -68,10 +71,7 @@ def find(
     except KeyError as error:
         absent = dict(zip(fields, error.args[0], strict=True))
         missing = _FIELD.sub(lambda field: str(absent[field[1]]), pattern)
-        seen = ", ".join(
-            f"{name} {min(column)} to {max(column)}"
-            for name, column in zip(fields, zip(*found, strict=True), strict=True)
-        )
+        seen = ", ".join(f"{name} {min(ns)} to {max(ns)}" for name, ns in zip(fields, columns, strict=True))
         raise GapError(
             f"Cannot stack {pattern!r}: {missing!r} is missing, though there are keys for {seen}. "
             f"A field must run from 0 without a gap, unless its numbers are given, as in {fields[0]}=range(1, 4)."
