@@ -41,6 +41,7 @@ def views():
         ("x.choose(head=3)", "a[:, 3]", "d.isel(head=3)"),
         ("x.choose(layer=1, dim=3)", "a[1, :, 3]", "d.isel(layer=1, dim=3)"),
         ("x.slice(head=(8, 24))", "a[:, 8:24]", "d.isel(head=slice(8, 24))"),
+        ("x.slice(head=slice(8, 24))", "a[:, 8:24]", "d.isel(head=slice(8, 24))"),
         ("x.transpose('dim layer head')", "a.transpose(2, 0, 1)", "d.transpose('dim', 'layer', 'head')"),
     ]:
         ours, numpy, labelled = race(*statements, names=names)

@@ -127,6 +127,13 @@ def test_views_across_shards_keep_signalling_nans_and_negative_zeros(mesh, dtype
     assert buffer.assign(host[1:6], row=(6, 1, -1)).to_host().bytes() == host.bytes()
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3", "bfloat16"])
+def test_a_bitcast_keeps_every_pattern(dtype):
+    host = HostBuffer.arange(1 << 16, dtype="uint16").reshape({"row": -1, "column": 4}).bitcast(dtype)
+    wide = host.to_device(mesh=CPU.mesh(x=4), shard={"column": "x"}).bitcast("float32")
+    assert wide.to_host().bytes() == wide.bitcast(dtype).to_host().bytes() == host.bytes()
+
+
 def test_a_later_write_to_the_host_never_shows():
     host = HostBuffer.full({"x": 1 << 18}, 1)
     buffers = [

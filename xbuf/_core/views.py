@@ -137,6 +137,8 @@ class Views:
             key, sizes = [*whole], [*before]
             for tag in ranges:
                 bounds = ranges[tag]
+                if type(bounds) is builtins.slice and bounds.step is None:
+                    bounds = bounds.start, bounds.stop
                 if not (type(bounds) is tuple and len(bounds) == 2 and tag in places):
                     break
                 (start, stop), (position, size) = bounds, places[tag]

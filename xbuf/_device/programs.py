@@ -76,7 +76,11 @@ def convert(array: Any, dtype: DType) -> Any:
 
 
 def bitcast(array: Any, dtype: DType, shape: tuple[int, ...]) -> Any:
-    return _run(_bitcast, dtype, shape, range(len(shape)), array)
+    if shape != array.shape:
+        # The last axis rescales between integers, in a program of its own, so that NaNs keep their bits.
+        array = bitcast(array, arrays.carrier(array.dtype), array.shape)
+        array = _run(_bitcast, arrays.carrier(dtype), shape, range(len(shape)), array)
+    return array if dtype == array.dtype else _run(_bitcast, dtype, shape, range(len(shape)), array)
 
 
 def _beside(array: Any, value: Any) -> Any:
