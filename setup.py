@@ -5,7 +5,7 @@ from setuptools import Extension, setup
 kernel = Extension(
     "xbuf._host._kernel",
     ["xbuf/_host/_kernel.c"],
-    extra_compile_args=["-O3"],
+    extra_compile_args=["-O3", "-fno-wrapv"],
     py_limited_api=True,
     optional=True,
 )

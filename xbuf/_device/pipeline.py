@@ -57,12 +57,13 @@ class Pipeline:
 
     def run(self, progress: Callable[[int], None]) -> list[jax.Array]:
         slots, sender = [_Slot(nbytes) for nbytes in self._slots], _Sender(self._wanted)
+        outs: list[Array] = []
         try:
             for slot, batch, schedule in zip(
                 itertools.cycle(slots), self._batches, self._schedules, strict=False
             ):
                 slot.wait()
-                outs = [slot.bytes[place] for place in batch.places]
+                outs[:] = [slot.bytes[place] for place in batch.places]
                 schedule.run(outs, partial(self._name, batch), progress)
                 slot.sent = sender.send(slot, batch.parts, outs)
             for slot in slots:
@@ -71,6 +72,7 @@ class Pipeline:
         finally:
             sender.close()
             self._cache.clear()
+            outs.clear()
             for slot in slots:
                 slot.release()
 

@@ -181,17 +181,15 @@ INLINE void tile(char *dst, int64_t dst_step, const char *src, int64_t src_step,
         __asm__ volatile("" : : "r"(in) : "memory"); /* Or the compiler spreads the loads among the squares. */
         for (int at = 0; at < width; at++) square(&out[at * lanes * OUT + row / lanes], OUT, &in[at], IN, to);
     }
-    stream = stream && width == IN && ((uintptr_t)dst | (uintptr_t)dst_step) % LINE == 0;
-    for (int column = 0; column < width * lanes; column++)
-        for (int at = 0; at < height / lanes; at += width) {
-            char *d = dst + column * dst_step + at * VECTOR;
-            const vec *s = &out[column * OUT + at];
-            if (stream) {
-                UNROLL for (int i = 0; i < IN; i++) STREAM(d + i * VECTOR, s[i]);
-            } else {
-                memcpy(d, s, (size_t)width * VECTOR);
+    if (stream && width == IN && ((uintptr_t)dst | (uintptr_t)dst_step) % LINE == 0)
+        for (int column = 0; column < width * lanes; column++, dst += dst_step)
+            for (int64_t at = 0; at < height / lanes; at += IN) {
+                UNROLL for (int i = 0; i < IN; i++) STREAM(dst + (at + i) * VECTOR, out[column * OUT + at + i]);
             }
-        }
+    else
+        for (int column = 0; column < width * lanes; column++, dst += dst_step)
+            for (int64_t at = 0; at < height / lanes; at += width)
+                memcpy(dst + at * VECTOR, &out[column * OUT + at], (size_t)width * VECTOR);
 }
 
 INLINE int tiles(char *dst, const char *src, Loop rows, Loop columns, int width, int from, int to, int stream) {
