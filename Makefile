@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py xbuf/_host/_kernel.c
-OLDEST := jax==0.8.1 jaxlib==0.8.1 numpy==2.1.0 ml_dtypes==0.5.1
+OLDEST := jax==0.10.0 jaxlib==0.10.0 numpy==2.1.0 ml_dtypes==0.5.1
 
 .PHONY: demo check lint test check-oldest-jax check-newest-jax bench
 

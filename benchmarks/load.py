@@ -163,7 +163,8 @@ def report(results, args, link):
     print(f"\n{harness.machine()}; {'cold' if args.cold else 'warm'} page cache; {args.rounds} rounds.")
     if link:
         print(
-            f"{link['device']}: bare jax.device_put {link['put']:.1f} GB/s, torch's pinned copy {link['pinned']:.1f} GB/s."
+            f"{link['device']}: bare jax.device_put {link['put']:.1f} GB/s, "
+            f"torch's pinned copy {link['pinned']:.1f} GB/s."
         )
     if "large" in results and "port" in results:
         large, port = (
@@ -174,7 +175,8 @@ def report(results, args, link):
     if runs := results.get("pipeline", {}).get("xbuf"):
         extra = max(each["peak"] - each["result"] for each in runs)
         print(
-            f"pipeline held at most {extra / 1e6:.0f} MB beside its result, with a budget of {runs[0]['budget'] / 1e6:.0f} MB."
+            f"pipeline held at most {extra / 1e6:.0f} MB beside its result, "
+            f"with a budget of {runs[0]['budget'] / 1e6:.0f} MB."
         )
 
 

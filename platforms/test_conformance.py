@@ -224,7 +224,7 @@ class TestMemoryKinds:
     @pytest.mark.parametrize("budget", [None, 4 * MIB], ids=["whole", "chunks"])
     def test_load_and_save_in_pinned_memory(self, platform, tmp_path, budget):
         values = noise((2048, 3072), "bfloat16")
-        placed = jax.sharding.SingleDeviceSharding(platform.devices[0], memory_kind="pinned_host")
+        placed = jax.sharding.make_single_device_sharding(platform.devices[0], memory_kind="pinned_host")
         loaded = xbuf.load(stored(tmp_path, w=values), shard=placed, budget=budget)
         assert loaded["w"].sharding.memory_kind == "pinned_host"
         xbuf.save(loaded, tmp_path / "saved")

@@ -73,8 +73,12 @@ def round_trip():
         params, totals = xbuf.load(views, mesh=grid, shard=shard), []
         tree = jax.tree.map(lambda x: -x, params)
         xbuf.save(
-            tree, folder / name, views=views, max_shard_size="3MB", progress=lambda _, n: totals.append(n)
-        )  # noqa: B023
+            tree,
+            folder / name,
+            views=views,
+            max_shard_size="3MB",
+            progress=lambda _, n, seen=totals: seen.append(n),
+        )
         check_saved(name, negated)
         assert name != "rows" or totals[-1] < 0.51 * sum(value.nbytes for value in stored.values())
 

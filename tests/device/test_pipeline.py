@@ -82,6 +82,25 @@ def test_a_batch_is_read_while_the_one_before_is_on_its_way(monkeypatch):
     assert overlapped == [True, True]
 
 
+def test_chunks_that_are_sent_out_of_order_all_arrive(monkeypatch):
+    values, send, order = np.arange(1 << 16, dtype=np.float32), pipeline._Sender.send, []
+    second_sent = threading.Event()
+
+    def reordered(sender, slot, parts, staged):
+        start = parts[0].box[0][0]
+        assert start or second_sent.wait(20)
+        sent = send(sender, slot, parts, staged)
+        order.append(start)
+        second_sent.set()
+        return sent
+
+    monkeypatch.setattr(pipeline._Sender, "send", reordered)
+    plan = xbuf.plan(values, budget="1MB")
+    plan._uploads[0][1]._threads = 2
+    assert np.array_equal(plan.run(), values)
+    assert order == [1 << 15, 0]
+
+
 def test_an_error_leaves_no_thread_and_no_array():
     values = np.ones((64, 4096), np.float32)
     values[-1, -1] = 1e9

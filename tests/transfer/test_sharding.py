@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 from transfer.support import counting, mesh_of
 
@@ -52,7 +52,7 @@ def test_auto_needs_no_mesh():
 
 
 def test_a_sharding_serves_all_leaves_and_a_tree_each_its_own():
-    one, split = SingleDeviceSharding(jax.devices()[3]), NamedSharding(mesh_of(x=2), P("x"))
+    one, split = make_single_device_sharding(jax.devices()[3]), NamedSharding(mesh_of(x=2), P("x"))
     assert {array.sharding for array in jax.tree.leaves(xbuf.load(TREE, shard=one))} == {one}
     shardings = {"embed": split, "mlp": {"w": split, "bias": one}}
     assert jax.tree.map(lambda array: array.sharding, xbuf.load(TREE, shard=shardings)) == shardings

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding
 
 from xbuf._core import dtypes
 from xbuf._core.dtypes import Array, DType
@@ -27,9 +27,12 @@ from xbuf._device.arrays import Device
 from xbuf._device.batches import Batch, Part, make_batches
 from xbuf._device.upload import Wanted
 from xbuf._files.source import Source
-from xbuf._host import memory
+from xbuf._host import memory, threads
 from xbuf._lazy.pieces import pull_box
 from xbuf._lazy.schedule import BlockCache, Schedule
+
+Sent: TypeAlias = Future[list[jax.Array]]
+"""An upload that has been started, with arrays that are ready once its staging is free."""
 
 
 class Pipeline:
@@ -45,9 +48,10 @@ class Pipeline:
         for schedule in self._schedules:
             self.reads.update(schedule.reads)
         self.nbytes = sum(schedule.nbytes for schedule in self._schedules)
-        self.staging = 2 * sum(self._slots) + max(
-            (schedule.staging for schedule in self._schedules), default=0
-        )
+        each = max((schedule.staging // schedule.threads for schedule in self._schedules), default=0)
+        wished = max((schedule.threads for schedule in self._schedules), default=1)
+        self._threads = max(1, min(wished, budget // 4 // max(each, 1)))
+        self.staging = 2 * sum(self._slots) + each * self._threads
 
     def _pieces(self, batch: Batch) -> list[tuple[int, Any]]:
         nodes = [self._wanted[part.leaf].node for part in batch.parts]
@@ -56,28 +60,86 @@ class Pipeline:
         ]
 
     def run(self, progress: Callable[[int], None]) -> list[jax.Array]:
-        slots, sender = [_Slot(nbytes) for nbytes in self._slots], _Sender(self._wanted)
-        outs: list[Array] = []
+        slots, sender, scratches = (
+            [_Slot(nbytes) for nbytes in self._slots],
+            _Sender(self._wanted),
+            list[Array](),
+        )
+        stages: list[_Stage] = []
+        tasks: list[threads.Task] = []
         try:
-            for slot, batch, schedule in zip(
-                itertools.cycle(slots), self._batches, self._schedules, strict=False
-            ):
-                slot.wait()
-                outs[:] = [slot.bytes[place] for place in batch.places]
-                schedule.run(outs, partial(self._name, batch), progress)
-                slot.sent = sender.send(slot, batch.parts, outs)
-            for slot in slots:
-                slot.wait()
+            # One run of the threads serves all batches: starting them anew took as long as reading one.
+            for slot, batch, schedule in zip(itertools.cycle(slots), self._batches, self._schedules):
+                outs = [slot.bytes[place] for place in batch.places]
+                reads = schedule.tasks(outs, partial(self._name, batch), scratches) or [int]
+                before = stages[-len(slots)] if len(stages) >= len(slots) else None
+                stages.append(_Stage(before, len(reads), outs, partial(sender.send, slot, batch.parts)))
+                tasks += [partial(stages[-1].read, read) for read in reads]
+            threads.run_tasks(tasks, self._threads, progress)
+            for stage in stages:
+                stage.land()
             return [sender.collect(number) for number in range(len(self._wanted))]
         finally:
             sender.close()
-            self._cache.clear()
-            outs.clear()
+            sent = [future for stage in stages for future in stage.close()]
             for slot in slots:
-                slot.release()
+                slot.release(sent)
+            self._cache.clear()
+            scratches.clear()
 
     def _name(self, batch: Batch, out: int) -> str:
         return self._wanted[batch.parts[out].leaf].name()
+
+
+class _Stage:
+    """A batch on its way. Its reads wait for the batch that had its slot, and the last of them sends it."""
+
+    def __init__(
+        self,
+        before: "_Stage | None",
+        reads: int,
+        outs: list[Array],
+        send: Callable[[list[Array]], list[Sent]],
+    ) -> None:
+        self._before, self._outs, self._send = before, outs, send
+        self._finished, self._reads = itertools.count(1), reads
+        self._over, self._lock = threading.Event(), threading.Lock()
+        self._failed = False
+        self._sent: list[Sent] = []
+
+    def read(self, task: threads.Task) -> int:
+        try:
+            if self._before and not self._before.land():
+                self._fail()
+                return 0
+            nbytes = task()
+            if next(self._finished) == self._reads:
+                self._sent = self._send(self._outs)
+                self._over.set()
+            return nbytes
+        except BaseException:
+            self._fail()
+            raise
+
+    def _fail(self) -> None:
+        self._failed = True
+        self._over.set()
+
+    def land(self) -> bool:
+        """Wait until the runtime has read the staging, which is after `device_put` returns. False if it never will."""
+        self._over.wait()
+        with self._lock:
+            jax.block_until_ready([future.result() for future in self._sent])
+            self._sent = []
+        return not self._failed
+
+    def close(self) -> list[Sent]:
+        """Let go of the staging, and return the uploads that may still be reading it."""
+        self._fail()
+        sent, self._sent = self._sent, []
+        self._outs.clear()
+        del self._send
+        return sent
 
 
 class _Slot:
@@ -85,7 +147,6 @@ class _Slot:
 
     def __init__(self, nbytes: int) -> None:
         self.bytes = memory.allocate(nbytes)
-        self.sent: list[Future[list[jax.Array]]] = []
         self._lock, self._tried, self._pinned_on = threading.Lock(), False, None
 
     def pin(self, device: Device) -> None:
@@ -94,14 +155,10 @@ class _Slot:
                 self._pinned_on = device
             self._tried = True
 
-    def wait(self) -> None:
-        """Wait for the runtime to finish with the bytes, which it reads after `device_put` has returned."""
-        jax.block_until_ready([future.result() for future in self.sent])
-        self.sent = []
-
-    def release(self) -> None:
-        """Let go of the memory once nothing reads it, without making the caller wait for the driver."""
-        sent, self.sent, block, device = self.sent, [], self.bytes, self._pinned_on
+    def release(self, sent: list[Sent]) -> None:
+        """Let go of the memory once these uploads are over, without making the caller wait for the driver."""
+        block, device = self.bytes, self._pinned_on
+        del self.bytes
 
         def unpin() -> None:
             for future in sent:
@@ -114,25 +171,28 @@ class _Slot:
 
 
 class _Sender:
-    """The device side of one run. Each shard is handled by the thread of one of its devices, in order."""
+    """The device side of one run. Each shard is handled by the thread of one of its devices."""
 
     def __init__(self, wanted: Sequence[Wanted]) -> None:
         self._wanted = wanted
         self._threads: dict[Device, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "xbuf"))
         self._growing: dict[tuple[int, Box], jax.Array] = {}
+        self._written: Counter[tuple[int, Box]] = Counter()
+        self._lock = threading.Lock()
         self._done: dict[tuple[int, Device], jax.Array] = {}
 
-    def send(self, slot: _Slot, parts: list[Part], staged: list[Array]) -> list[Future[list[jax.Array]]]:
+    def send(self, slot: _Slot, parts: list[Part], staged: list[Array]) -> list[Sent]:
         work: defaultdict[Device, list[tuple[Part, Array]]] = defaultdict(list)
         for part, data in zip(parts, staged, strict=True):
             leaf = self._wanted[part.leaf]
             # Replicated leaves take turns, so that every device's link is used.
             devices = leaf.shards[part.shard]
             work[devices[part.leaf % len(devices)]].append((part, leaf.node.view(data, part.box)))
-        return [
-            self._threads[device].submit(self._upload, slot, device, blocks)
-            for device, blocks in work.items()
-        ]
+        with self._lock:
+            return [
+                self._threads[device].submit(self._upload, slot, device, blocks)
+                for device, blocks in work.items()
+            ]
 
     def _upload(self, slot: _Slot, device: Device, blocks: list[tuple[Part, Array]]) -> list[jax.Array]:
         """Start the uploads, and return arrays that are ready once the staging is free."""
@@ -151,20 +211,28 @@ class _Sender:
         )
 
     def _chunk(self, device: Device, part: Part, block: Array) -> jax.Array:
-        key, placed, dtype = (part.leaf, part.shard), SingleDeviceSharding(device), block.dtype
+        key, placed, dtype = (
+            (part.leaf, part.shard),
+            jax.sharding.make_single_device_sharding(device),
+            block.dtype,
+        )
         block = block.view(np.uint8 if dtypes.bits(dtype) < 8 else arrays.carrier(dtype))
         if key not in self._growing:
             self._growing[key] = arrays.zeros(box_sizes(part.shard), block.dtype, placed)
         start = [low - origin for (low, _), (origin, _) in zip(part.box, part.shard, strict=True)]
         self._growing[key], written = _write(self._growing[key], _put(block, placed), np.array(start))
-        if all(high == end for (_, high), (_, end) in zip(part.box, part.shard, strict=True)):
+        # Batches may be sent out of order, so only the count tells when a shard is whole.
+        self._written[key] += block.size
+        if self._written[key] == self._growing[key].size:
             shard = _as_dtype(self._growing.pop(key), dtype)
             # Waiting keeps a second shard from being converted, with its temporary, at the same time.
             self._finish(part, jax.device_put(shard, self._placed(part, device))).block_until_ready()
         return written  # type: ignore[no-any-return]
 
-    def _placed(self, part: Part, device: Device) -> SingleDeviceSharding:
-        return SingleDeviceSharding(device, memory_kind=self._wanted[part.leaf].sharding.memory_kind)
+    def _placed(self, part: Part, device: Device) -> Sharding:
+        return jax.sharding.make_single_device_sharding(
+            device, memory_kind=self._wanted[part.leaf].sharding.memory_kind
+        )
 
     def _finish(self, part: Part, shard: Any) -> jax.Array:
         for device in self._wanted[part.leaf].shards[part.shard]:
@@ -186,7 +254,7 @@ class _Sender:
         self._done.clear()
 
 
-def _put(block: Array, placed: SingleDeviceSharding) -> jax.Array:
+def _put(block: Array, placed: Sharding) -> jax.Array:
     return jax.make_array_from_callback(
         block.shape, placed, lambda _: block
     )  # A third of `device_put`'s cost.

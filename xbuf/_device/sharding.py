@@ -14,7 +14,6 @@ from jax.sharding import (
     NamedSharding,
     PartitionSpec,
     Sharding,
-    SingleDeviceSharding,
 )
 
 from xbuf._core.errors import ArgumentError, PlanError, printable, suggest
@@ -103,7 +102,7 @@ def place(
     else:
         chosen = getattr(jax.config, "jax_default_device", None)
         usual = local(devices or jax.devices(chosen if isinstance(chosen, str) else None))
-        default = SingleDeviceSharding(
+        default = jax.sharding.make_single_device_sharding(
             chosen if hasattr(chosen, "id") and (not devices or chosen in usual) else usual[0]
         )
 

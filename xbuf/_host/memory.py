@@ -55,6 +55,18 @@ def allocate_many(sizes: Sequence[int]) -> list[Array]:
     return blocks
 
 
+@contextmanager
+def borrowed(spare: list[Array], nbytes: int) -> Iterator[Array]:
+    """Lend this thread a block of at least `nbytes` from a list that threads share, allocating if need be."""
+    try:
+        block = spare.pop()
+    except IndexError:
+        block = None
+    block = block if block is not None and block.size >= nbytes else allocate(nbytes)
+    yield block
+    spare.append(block)
+
+
 def _map(nbytes: int) -> tuple[mmap.mmap, int]:
     """Return zeroed memory, and the offset in it of `nbytes` that start on a huge page."""
     try:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
+Task: TypeAlias = Callable[[], int]
+"""A job that returns how many bytes it has moved."""
 
 # Past this many, copies are bound by memory and more threads only queue for the GIL.
 _MOST_THREADS = 32
@@ -68,6 +70,18 @@ def for_each(
             raise errors[0]
     finally:
         errors.clear()  # The list and the traceback would otherwise keep each other, and the jobs, alive.
+
+
+def run_tasks(tasks: Sequence[Task], threads: int, progress: Callable[[int], None] | None) -> None:
+    """Run tasks as `for_each` does. `progress` is told, on this thread, of the bytes done since its last call."""
+    finished: list[int] = []
+
+    def tick() -> None:
+        if progress and finished:
+            progress(sum(finished.pop() for _ in range(len(finished))))
+
+    for_each(tasks, lambda task: finished.append(task()), threads, tick)
+    tick()
 
 
 def spread(jobs: Sequence[T], lanes: int) -> list[T]:

@@ -26,6 +26,7 @@ from xbuf._lazy.windows import StepJob, make_jobs
 DEFAULT_BUDGET = 1 << 30
 # A job is long beside Python's cost per job, and short beside a user's patience after Ctrl-C.
 _JOB_BYTES = 16 << 20
+_LEAST_READERS = 4
 
 
 class BlockJob(NamedTuple):
@@ -101,14 +102,16 @@ class Schedule:
         self._scratch = max((job.scratch for job in step_jobs), default=0)
         each = max([self._step_staging(step_jobs), *map(_block_staging, block_jobs)])
         waiting = 0 if most_threads else max((source.concurrency for source in self.reads), default=0)
-        self._threads = max(
+        # On a machine with few cores, spare threads keep them busy while others wait for a cold disk.
+        cpus = max(cpus, _LEAST_READERS) if self.reads and not most_threads else cpus
+        self.threads = max(
             1, min(max(cpus, waiting), len(step_jobs) + len(block_jobs), budget // max(each, 1))
         )
-        self.staging = each * self._threads
+        self.staging = each * self.threads
         """The most memory that the threads hold at once, beside the destinations."""
         self._jobs: list[StepJob | BlockJob] = [*step_jobs, *block_jobs]
         if not waiting:
-            self._jobs = threads.spread(self._jobs, self._threads)
+            self._jobs = threads.spread(self._jobs, self.threads)
 
     def _step_staging(self, jobs: list[StepJob]) -> int:
         slow = (
@@ -156,34 +159,38 @@ class Schedule:
         `name` gives a destination's name for errors. `progress` is told, on this thread, of the bytes
         written since it was last called. `stream` says that the destinations will not be read again soon.
         """
-        scratches: list[Array] = []
-        finished: list[int] = []
+        threads.run_tasks(self.tasks(outs, name, [], stream), self.threads, progress)
+
+    def tasks(
+        self,
+        outs: Sequence[Array],
+        name: Callable[[int], str] | None,
+        scratches: list[Array],
+        stream: bool = True,
+    ) -> list[threads.Task]:
+        """Return the jobs as functions. `scratches` holds the scratch memory that no thread is using."""
         stream = stream and self.nbytes > copying.STREAM_BYTES
+        return [partial(self._work, job, outs, name, scratches, stream) for job in self._jobs]
 
-        def work(job: StepJob | BlockJob) -> None:
-            if isinstance(job, BlockJob):
-                with _naming(name, job.pieces[0][0]):
-                    block = self._compute(job)
-                self._copy_out(job, block, outs, name, stream)
-            elif isinstance(job.source, Source):
-                try:
-                    scratch = scratches.pop()
-                except IndexError:
-                    scratch = memory.allocate(self._scratch)
-                with _naming(name):
-                    self._read(job.source, job.steps, scratch, outs, stream)
-                scratches.append(scratch)
-            else:
-                with _naming(name):
-                    self._forms.run(job.steps, job.source, outs, stream)
-            finished.append(job.nbytes)
-
-        def tick() -> None:
-            if progress and finished:
-                progress(sum(finished.pop() for _ in range(len(finished))))
-
-        threads.for_each(self._jobs, work, self._threads, tick)
-        tick()
+    def _work(
+        self,
+        job: StepJob | BlockJob,
+        outs: Sequence[Array],
+        name: Callable[[int], str] | None,
+        scratches: list[Array],
+        stream: bool,
+    ) -> int:
+        if isinstance(job, BlockJob):
+            with _naming(name, job.pieces[0][0]):
+                block = self._compute(job)
+            self._copy_out(job, block, outs, name, stream)
+        elif isinstance(job.source, Source):
+            with memory.borrowed(scratches, self._scratch) as scratch, _naming(name):
+                self._read(job.source, job.steps, scratch, outs, stream)
+        else:
+            with _naming(name):
+                self._forms.run(job.steps, job.source, outs, stream)
+        return job.nbytes
 
     def _read(
         self, source: Source, steps: Array, scratch: Array, outs: Sequence[Array], stream: bool

@@ -26,8 +26,10 @@ SOURCE = 8
 WINDOW_BYTES = 512 << 10
 # A transpose writes whole cache lines only if its band has a multiple of this many rows.
 _ROW_UNIT = 64
+# Fewer rows than this make the runs in the destination too short.
+_LEAST_ROWS = 128
 # How far a band may outgrow the window to get its rows.
-_STRETCH = 4
+_STRETCH = 6
 
 
 class _Kind(NamedTuple):
@@ -205,11 +207,11 @@ def _block(form: Form, kind: _Kind) -> tuple[tuple[int, ...], int | None]:
 
     counts, gathered = dense(kind.window, sparse), None
     if across is not None and counts[across] < loops[across][0]:
-        rows = min(loops[across][0], max(_ROW_UNIT, counts[across] - counts[across] % _ROW_UNIT))
+        rows = min(loops[across][0], max(_LEAST_ROWS, counts[across] - counts[across] % _ROW_UNIT))
         if across > sparse and rows * loops[across][1] <= _STRETCH * kind.window:
             counts = dense(_STRETCH * kind.window, across)
         else:
             counts, gathered = dense(kind.window // rows, max(across, sparse)), across
         counts[across] = rows
-    most = max(1, 4 * _STRETCH * kind.window // max(dtype.itemsize for dtype in form.dtypes))
+    most = max(1, 2 * _STRETCH * kind.window // max(dtype.itemsize for dtype in form.dtypes))
     return block_sizes(counts, most), gathered

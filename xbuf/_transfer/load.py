@@ -95,7 +95,7 @@ def plan(
         if not isinstance(platform, Platform | None):
             raise ArgumentError(
                 f"platform must be a Platform or its name, not {platform!r}. "
-                "For one device, pass shard=jax.sharding.SingleDeviceSharding(device)."
+                "For one device, pass shard=jax.sharding.make_single_device_sharding(device)."
             )
         shardings = sharding.place([leaf.placing for leaf in leaves], platform, mesh, shard)
         return Plan(leaves, shardings, rebuild, tree_dtype(dtype), budget, progress)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, Sharding
 
 from xbuf._core import dtypes
 from xbuf._core.buffer import AnyBuffer
@@ -58,7 +58,10 @@ def to_device(
                 f"Cannot move to {target!r} in this way. Name a JAX device or a sharding alone, "
                 "or a Platform with mesh= and shard=."
             )
-        platform, shard = None, target if isinstance(target, Sharding) else SingleDeviceSharding(target)
+        platform, shard = (
+            None,
+            target if isinstance(target, Sharding) else jax.sharding.make_single_device_sharding(target),
+        )
     [placed] = sharding.place([leaf.placing], platform, mesh, shard, memory)
     if not copy:
         return Buffer(_shared(buffer, leaf.value.dtype, placed), buffer.shape)

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,35 +87,24 @@ class Writer:
     def write(self, progress: Callable[[int], None], concurrency: int) -> None:
         """Write everything, and return once it is on the disk."""
         spare: list[Array] = []
-        finished: list[int] = []
         largest = max(
             (sum(region.size * region.dtype.itemsize for region in job.regions) for job in self._jobs),
             default=0,
         )
 
-        def work(job: _Job) -> None:
-            try:
-                out = spare.pop()
-            except IndexError:
-                out = memory.allocate(largest)
-            data, dtype = self._assembler.fill(job.regions, out), job.regions[0].dtype
-            per_byte = max(1, 8 // dtypes.bits(dtype))
-            data = casts.reinterpret(data.view(dtype), _BYTE) if per_byte > 1 else data
-            with _opened(job.path, os.O_WRONLY) as fd:
+        def work(job: _Job) -> int:
+            with memory.borrowed(spare, largest) as out, _opened(job.path, os.O_WRONLY) as fd:
+                data, dtype = self._assembler.fill(job.regions, out), job.regions[0].dtype
+                data = casts.reinterpret(data.view(dtype), _BYTE) if dtypes.bits(dtype) < 8 else data
                 for start, stop in self._runs(job.mask) if job.mask else [(0, data.size)]:
                     write_fully(fd, job.offset + start, data[start:stop].data)
                 # This starts the disk on these bytes now, rather than on all of them at the final sync.
                 with suppress(AttributeError, OSError):
                     os.posix_fadvise(fd, job.offset, data.size, os.POSIX_FADV_DONTNEED)
-            spare.append(out)
-            finished.append(job.nbytes)
+            return job.nbytes
 
-        def tick() -> None:
-            if finished:
-                progress(sum(finished.pop() for _ in range(len(finished))))
-
-        threads.for_each(self._jobs, work, min(max(threads.cpu_count(), concurrency), _MOST_THREADS), tick)
-        tick()
+        workers = min(max(threads.cpu_count(), concurrency), _MOST_THREADS)
+        threads.run_tasks([partial(work, job) for job in self._jobs], workers, progress)
         for path in self._paths:
             with _opened(path, os.O_WRONLY) as fd:
                 os.fsync(fd)
