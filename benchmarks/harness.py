@@ -1,6 +1,7 @@
 """Measuring one contender in a fresh process, and summing up many such runs. Linux only."""
 
 import json
+import math
 import mmap
 import os
 import platform
@@ -66,11 +67,16 @@ def digest(arrays):
     return checksum
 
 
-def in_fresh_process(script, job, environment):
-    """Run `script --child JOB`, whose last line of output is its figures."""
+def in_fresh_process(script, job, environment, timeout=None):
+    """Run `script --child JOB`, whose last line of output is its figures. Past the timeout, they are infinite."""
     started = time.time()
     command = [sys.executable, str(script), "--child", json.dumps(job)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    try:
+        done = subprocess.run(
+            command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        return {"seconds": math.inf, "peak": math.nan, "process": math.inf}
     if done.returncode:
         sys.exit(f"{job} failed:\n{done.stderr[-3000:]}")
     figures = json.loads(done.stdout.splitlines()[-1])

@@ -20,6 +20,7 @@ import workloads
 
 FLAT_PEERS = ["safetensors.flax (mmap)", "safetensors.flax (pread)", "Orbax"]
 NOT_PEERS = ("xbuf", "limit", "safetensors.torch")
+PEER_SECONDS = 30
 LATENCY, CONNECTION_RATE = 0.03, 100e6
 
 
@@ -91,7 +92,9 @@ def run_once(name, contender, args, digest):
     if name == "pipeline":
         environment["XBUF_PIPELINE"] = "1"
     if name != "remote":
-        return harness.in_fresh_process(__file__, job, environment)
+        return harness.in_fresh_process(
+            __file__, job, environment, None if contender in NOT_PEERS else PEER_SECONDS
+        )
     with served(folder) as url:
         return harness.in_fresh_process(__file__, job | {"source": url}, environment)
 
@@ -112,6 +115,9 @@ def run(name, args):
                 runs[contender].append(
                     run_once(name, contender, args, digest=bool(peers) and not runs[contender])
                 )
+        # A peer that is far behind the others will not turn out the fastest.
+        best = min((harness.median(runs[each]) for each in peers if each not in NOT_PEERS), default=0)
+        peers = [each for each in peers if harness.median(runs[each]) <= 2 * best]
     harness.check_agreement(name, runs)
     return runs
 

@@ -150,6 +150,7 @@ def _write_experts(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}, indent=2))
 
 
+@functools.cache
 def checkpoint(kind, root, layers):
     """Return the folder of a checkpoint, making it on first use."""
     if kind == "real":
