@@ -230,9 +230,9 @@ class _Sender:
         return written  # type: ignore[no-any-return]
 
     def _placed(self, part: Part, device: Device) -> Sharding:
-        return jax.sharding.make_single_device_sharding(
-            device, memory_kind=self._wanted[part.leaf].sharding.memory_kind
-        )
+        kind = self._wanted[part.leaf].sharding.memory_kind
+        placed: Sharding = jax.sharding.make_single_device_sharding(device, memory_kind=kind)
+        return placed
 
     def _finish(self, part: Part, shard: Any) -> jax.Array:
         for device in self._wanted[part.leaf].shards[part.shard]:
