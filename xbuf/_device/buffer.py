@@ -140,7 +140,7 @@ class Buffer(AnyBuffer):
         """
         if arrays.is_key(self._array):
             raise ArgumentError("PRNG keys have no host form. Take jax.random.key_data of them first.")
-        node = download.as_node(self._array)
+        node = download.as_node(self._array, view=not copy)
         if not copy:
             if out is not None or not isinstance(node, Memory):
                 raise PlanError(

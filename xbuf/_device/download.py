@@ -52,23 +52,24 @@ class Download(Computed):
             return np.asarray(part).view(self.dtype)
 
 
-def local_shards(array: jax.Array) -> dict[Box, Node]:
-    """Return a node for each distinct shard that this process holds."""
+def local_shards(array: jax.Array, view: bool = False) -> dict[Box, Node]:
+    """Return a node for each distinct shard that this process holds. `view` overrides XBUF_PIPELINE."""
     held = reversed(arrays.alive(array).addressable_shards)
     distinct = {arrays.box_of(shard.index, array.shape): shard for shard in held}
-    return {box: _node(shard.data) for box, shard in distinct.items()}
+    return {box: _node(shard.data, view) for box, shard in distinct.items()}
 
 
-def _node(shard: Any) -> Node:
+def _node(shard: Any, view: bool) -> Node:
     if not shard.size:
         return Memory(np.empty(shard.shape, shard.dtype))
-    in_place = arrays.shares_memory(shard.device) and dtypes.bits(np.dtype(shard.dtype)) >= 8
+    shares = shard.device.platform == "cpu" if view else arrays.shares_memory(shard.device)
+    in_place = shares and dtypes.bits(np.dtype(shard.dtype)) >= 8
     return Memory(np.asarray(shard)) if in_place else Download(shard)
 
 
-def as_node(array: jax.Array) -> Node:
+def as_node(array: jax.Array, view: bool = False) -> Node:
     """Return a whole array, all of whose shards must be in this process."""
-    shards = local_shards(array)
+    shards = local_shards(array, view)
     if sum(node.size for node in shards.values()) < array.size:
         raise PlatformError(
             "Other processes hold part of this array. Use its local shards, save it, or replicate it first."
