@@ -4,10 +4,12 @@ Everything is written under hidden names first. One rename, or one removal of an
 files a reader chooses; until that moment it chooses the old ones, and they are deleted only afterwards.
 """
 
+import ctypes
 import fcntl
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,6 +71,7 @@ class Draft:
             with path.open("xb") as stream:
                 stream.write(file.header)
                 stream.truncate(file.size)
+                _reserve(stream.fileno(), file.size)
 
     def discard(self) -> None:
         """Remove what was not committed, and the folders that were made only for that."""
@@ -187,6 +190,13 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+def _reserve(fd: int, size: int) -> None:
+    """Ask for a file's blocks in one go, which makes writing them quicker. A refusal does no harm."""
+    # `os.posix_fallocate` would write to every block on a file system that cannot do this.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _sync(folder: Path) -> None:
