@@ -130,9 +130,29 @@ def test_common_views_are_few_pieces_and_need_no_staging(path):
     rotary = view.rearrange("layer (head half dim) column -> layer column (head dim half)", half=2, dim=8)
     merged = view[0].T.reshape((-1,))[5:2000]
     scattered = view.reshape((6, -1, 8)).take(1, np.random.default_rng(0).permutation(1728))
-    for each, most in ((rotary, 1), (merged, 4), (scattered, 1)):
+    joined = xbuf.concat([view[0], view[1]], 0).reshape((-1, 8))
+    across_parts = joined.take(0, np.random.default_rng(0).permutation(3456))
+    for each, most in ((rotary, 1), (merged, 4), (scattered, 1), (across_parts, 2)):
         found = pieces.pull_box(each._node)
         assert len(found) <= most and all(isinstance(piece.node, nodes.Stored) for piece in found)
+
+
+ROTARY = np.arange(1024).reshape(8, 2, 64).swapaxes(1, 2).ravel()
+
+
+@pytest.mark.parametrize(
+    ("indices", "runs"),
+    [
+        (ROTARY, 1),
+        (np.argsort(ROTARY), 1),
+        (ROTARY[::-1].repeat(3), 1),
+        (np.concatenate([ROTARY, 1024 + ROTARY[:256], np.arange(1280, 1728)]), 2),
+    ],
+)
+def test_regular_indices_are_few_slices(path, indices, runs):
+    view = xbuf.open(path)["w.0"].reshape((-1, 8)).take(0, indices)
+    assert len(pieces.pull_box(view._node, logical=True)) == runs
+    assert np.array_equal(view, VALUES[0].reshape(-1, 8)[indices])
 
 
 def test_a_function_that_cannot_be_cut_runs_once_for_all_chunks(path, monkeypatch):

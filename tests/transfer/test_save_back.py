@@ -78,6 +78,19 @@ def test_copies_of_an_element_must_agree(checkpoint, tmp_path, view):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("kept", [1000, 600])
+@pytest.mark.parametrize("split", ["vocab", "embed"])
+def test_a_shuffled_vocabulary_goes_back_row_by_row(tmp_path, kept, split):
+    source, rows = counting(1000, 8), np.random.default_rng(0).permutation(1000)[:kept]
+    checkpoint = write(tmp_path / "old.safetensors", {"w": source})
+    views = {"w": checkpoint["w"].with_tags("vocab embed").take("vocab", rows).T}
+    assert checkpoint.unused(views) == ["w"] * (kept < 1000)
+    params = xbuf.load(views, mesh=mesh_of(model=4), shard={split: "model"})
+    xbuf.save({"w": params["w"] + 1}, tmp_path / "new", views=views)
+    source[rows] += 1
+    assert bits(read(tmp_path / "new")) == bits({"w": source})
+
+
 def test_tied_views_must_agree(checkpoint, tmp_path):
     views = {"embed": checkpoint["a"], "head": checkpoint["a"].T}
     with pytest.raises(xbuf.PlanError, match=r"'a' were read more than once, by 'embed' and 'head'"):

@@ -15,12 +15,12 @@ import numpy as np
 from xbuf._core import dtypes
 from xbuf._core.dtypes import Array
 from xbuf._core.errors import PlanError
-from xbuf._core.layout import row_major
-from xbuf._core.nest import Box, Nest, enclosing, whole
+from xbuf._core.layout import Layout, row_major
+from xbuf._core.nest import Box, Nest, box_sizes, enclosing, whole
 from xbuf._lazy import coverage, nodes, schedule
 from xbuf._lazy.claims import Assembler, Claim, Region
-from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored
-from xbuf._lazy.pieces import Piece, pull, pull_box
+from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored, Strided, Take
+from xbuf._lazy.pieces import is_scattered, picking, picks, pull
 
 
 class Backward:
@@ -43,11 +43,14 @@ class Backward:
                     self._check_source(name, node)
                     for key in node.keys if not node.size else ():
                         self.claims.setdefault(key, [])
-        self._claim(name, pull_box(view, box, logical=True), value, owner)
+        if all(box_sizes(box)):
+            self._claim(name, view, Nest.of_box(view.shape, box), value, owner)
 
-    def _claim(self, name: str, pieces: list[Piece], value: Node, owner: int, exact: bool = False) -> None:
-        for node, nest, _, _ in pieces:
-            if isinstance(node, Stored):
+    def _claim(self, name: str, view: Node, copy: Nest, value: Node, owner: int, exact: bool = False) -> None:
+        for node, nest, _, _ in pull(view, copy, logical=True, takes=True):
+            if isinstance(node, Take):
+                self._claim(name, *_in_order(node, nest, value), owner, exact)
+            elif isinstance(node, Stored):
                 self._check_source(name, node)
                 for key, part in coverage.by_key(node, nest):
                     node.entry(key)  # A key that an earlier save dropped has nowhere to go.
@@ -105,8 +108,27 @@ class Backward:
             self._operands += [(name, *other) for other in node.needs(enclosing(boxes))[1:]]
         behind = {(claim.owner, nest): claim.name for claim in claims for nest in _behind(node, claim.nest)}
         for (owner, nest), name in behind.items() if receiver.size else ():
-            pieces = pull(receiver, nest, logical=True)
-            self._claim(name, pieces, undone, owner, exact=isinstance(node, nodes.Bitcast))
+            self._claim(name, receiver, nest, undone, owner, exact=isinstance(node, nodes.Bitcast))
+
+
+def _in_order(node: Take, nest: Nest, value: Node) -> tuple[Node, Nest, Node]:
+    """Restate a claim on a scattered `take` as one on slices.
+
+    Sorted, the indices of a permutation are one stretch. So the claim is made on that, and it is the
+    values that are picked out of order, which the engine reads by table.
+    """
+    if picked := picks(node, nest):
+        indices, moving, each = picked
+        order = np.argsort(indices)
+        target = picking(node, each, indices[order])
+        if not is_scattered(target):
+            loops = (*moving.loops, *each.loops)
+            values = Strided(
+                value, Layout([n for n, _, _ in loops], [dst for _, _, dst in loops], moving.dst)
+            )
+            in_order = Take(Strided(values, Layout(target.shape)), 0, order)
+            return target, Nest.of_box(target.shape, whole(target.shape)), in_order
+    return node.sliced, nest, value
 
 
 def _behind(node: Map, nest: Nest) -> Iterator[Nest]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from xbuf._core.dtypes import Array
 from xbuf._core.nest import Box, Loop, Nest
-from xbuf._lazy.nodes import Computed, Contents, Node, Stored, walk
-from xbuf._lazy.pieces import pull_box
+from xbuf._lazy.nodes import Computed, Contents, Node, Stored, Take, walk
+from xbuf._lazy.pieces import picking, picks, pull, pull_box
 
 _MASK_SIZE = 1 << 24
 
@@ -79,8 +79,15 @@ def _union(nests: Sequence[Nest]) -> set[Nest]:
 def reads(node: Node, box: Box | None = None) -> Iterator[tuple[Stored, Nest]]:
     """Yield the logical pieces of stored tensors that a box of a node is made from, through any function."""
     blocks: defaultdict[Computed, set[Box]] = defaultdict(set)
-    for leaf, nest, _, _ in pull_box(node, box, logical=True):
-        if isinstance(leaf, Stored):
+    waiting = pull_box(node, box, logical=True, takes=True)
+    while waiting:
+        leaf, nest, _, _ = waiting.pop()
+        if isinstance(leaf, Take) and (picked := picks(leaf, nest)):
+            # The order does not matter here, and sorted indices have few stretches.
+            waiting += pull_box(picking(leaf, picked[2], np.unique(picked[0])), logical=True)
+        elif isinstance(leaf, Take):
+            waiting += pull(leaf, nest, logical=True)
+        elif isinstance(leaf, Stored):
             yield leaf, nest
         elif isinstance(leaf, Computed):
             blocks[leaf].add(leaf.widen(nest.bounding_box(leaf.shape)))

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -152,6 +152,10 @@ class Concat(Node):
         self.axis = axis
 
 
+Run: TypeAlias = tuple[int, tuple[tuple[int, int], ...]]
+"""Some indices, as the first of them and the count and the step of the loops that give the rest."""
+
+
 class Take(Node):
     def __init__(self, child: Node, axis: int, indices: Array) -> None:
         super().__init__((*child.shape[:axis], len(indices), *child.shape[axis + 1 :]), child.dtype)
@@ -160,31 +164,40 @@ class Take(Node):
         self.indices = indices
 
     @cached_property
-    def runs(self) -> list[tuple[int, int, int]]:
-        """The first index, the step and the length of each evenly spaced stretch of the indices."""
-        runs: list[tuple[int, int, int]] = []
-        for index in self.indices.tolist():
-            first, step, length = runs[-1] if runs else (0, 0, 0)
-            if length == 1 or (length and index == first + step * length):
-                runs[-1] = first, (index - first) // length, length + 1
-            else:
-                runs.append((index, 0, 1))
+    def runs(self) -> list[Run]:
+        """The regular stretches of the indices. A rotary order, for instance, is one, of three loops."""
+        runs: list[Run] = [(index, ()) for index in self.indices.tolist()]
+        while len(folded := _folded(runs)) < len(runs):
+            runs = folded
         return runs
 
     @cached_property
     def sliced(self) -> Concat:
         """The same array as slices, joined."""
         steps, before, after = row_major(self.child.shape), slice(self.axis), slice(self.axis + 1, None)
-        unit = steps[self.axis]
-        layouts = (
-            Layout(
-                (*self.shape[before], length, *self.shape[after]),
-                (*steps[before], step * unit, *steps[after]),
-                first * unit,
-            )
-            for first, step, length in self.runs
-        )
-        return Concat([Strided(self.child, layout) for layout in layouts], self.axis)
+        unit, parts = steps[self.axis], []
+        for first, loops in self.runs:
+            counts = [count for count, _ in loops] or [1]
+            strides = [step * unit for _, step in loops] or [0]
+            sizes = (*self.shape[before], *counts, *self.shape[after])
+            part = Strided(self.child, Layout(sizes, (*steps[before], *strides, *steps[after]), first * unit))
+            merged = (*self.shape[before], math.prod(counts), *self.shape[after])
+            parts.append(part if merged == sizes else Strided(part, Layout(merged)))
+        return Concat(parts, self.axis)
+
+
+def _folded(runs: list[Run]) -> list[Run]:
+    """Join neighbouring runs that have the same loops, and are evenly spaced, under one more loop."""
+    groups: list[tuple[Run, int, int]] = []
+    for first, loops in runs:
+        (start, inner), count, step = groups[-1] if groups else ((0, ()), 0, 0)
+        if count and loops == inner and (count == 1 or first == start + count * step):
+            groups[-1] = (start, inner), count + 1, (first - start) // count
+        else:
+            groups.append(((first, loops), 1, 0))
+    return [
+        (first, ((count, step), *loops) if count > 1 else loops) for (first, loops), count, step in groups
+    ]
 
 
 class Computed(Node):

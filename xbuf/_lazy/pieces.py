@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from xbuf._core.dtypes import Array, DType
-from xbuf._core.layout import row_major
+from xbuf._core.layout import Layout, row_major
 from xbuf._core.nest import Box, Nest, TooManyPiecesError, box_sizes, whole
 from xbuf._lazy.nodes import Cast, Computed, Concat, Memory, Node, Stored, Strided, Take
 
@@ -30,20 +32,26 @@ class Piece(NamedTuple):
     """Offsets in the source and the destination, at each pair of which the nest is repeated."""
 
 
-def pull_box(node: Node, box: Box | None = None, *, logical: bool = False) -> list[Piece]:
+def pull_box(
+    node: Node, box: Box | None = None, *, logical: bool = False, takes: bool = False
+) -> list[Piece]:
     """Return the pieces that copy a box of a node, or all of it, into a row-major array."""
     if box is None or box == whole(node.shape):
         nest = Nest(0, 0, ((node.size, 1, 1),) if node.size > 1 else ())
-        return pull(node, nest, logical=logical) if node.size else []
-    return pull(node, Nest.of_box(node.shape, box), logical=logical) if all(box_sizes(box)) else []
+        return pull(node, nest, logical=logical, takes=takes) if node.size else []
+    return (
+        pull(node, Nest.of_box(node.shape, box), logical=logical, takes=takes) if all(box_sizes(box)) else []
+    )
 
 
-def pull(node: Node, nest: Nest, casts: tuple[DType, ...] = (), *, logical: bool = False) -> list[Piece]:
+def pull(
+    node: Node, nest: Nest, casts: tuple[DType, ...] = (), *, logical: bool = False, takes: bool = False
+) -> list[Piece]:
     """Return the pieces that make a copy out of a node.
 
     They are ready to read: the addresses in a `Memory` node count bytes, and those in a strided tensor
     follow its strides. `logical` pieces say instead which elements are used: their addresses stay in
-    row-major order, and they have no tables and no staging.
+    row-major order, and they have no tables and no staging. With `takes`, pieces stop at a scattered `take`.
     """
     pieces: list[Piece] = []
     waiting = [(node, nest, casts)]
@@ -59,9 +67,11 @@ def pull(node: Node, nest: Nest, casts: tuple[DType, ...] = (), *, logical: bool
             elif isinstance(node, Concat):
                 for part in _along(node, nest, limit):
                     waiting += [(child, inner, casts) for child, inner in _children(node, part)]
+            elif isinstance(node, Take) and takes and is_scattered(node):
+                pieces += [Piece(node, part, casts) for part in _along(node, nest, limit)]
             elif isinstance(node, Take):
                 for part in _along(node, nest, limit):
-                    tabled = None if logical or len(node.runs) <= _FEW_RUNS else _tabled(node, part, casts)
+                    tabled = None if logical or not is_scattered(node) else _tabled(node, part, casts)
                     pieces += tabled or []
                     waiting += [] if tabled else [(node.sliced, part, casts)]
             else:
@@ -100,30 +110,56 @@ def _children(node: Concat, nest: Nest) -> Iterator[tuple[Node, Nest]]:
                 yield node.children[at], inner
 
 
-def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | None:
-    """Return scattered indices as tables, if the axis is one plain loop in every piece of the child."""
+def is_scattered(node: Take) -> bool:
+    """Return whether a `take` has too many stretches to be handled as slices."""
+    return len(node.runs) > _FEW_RUNS
+
+
+def picks(node: Take, nest: Nest) -> tuple[Array, Nest, Nest] | None:
+    """Split a copy out of a `take`, if no loop moves along both its axis and another.
+
+    The result is the indices that it picks, the loops that pick them, and the copy out of the child that
+    is repeated for each, as it is for index 0 and destination 0.
+    """
     size, unit = node.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
-    length = node.child.shape[node.axis]
     moving = [loop for loop in nest.loops if loop[1] // unit % size]
-    is_probe = any(abs(dst) >= _MARK // 2 for dst in (nest.dst, *(step for _, _, step in nest.loops)))
-    if is_probe or any(step % unit or step >= size * unit for _, step, _ in moving):
+    if any(step % unit or step >= size * unit for _, step, _ in moving):
         return None
 
     def in_child(address: int) -> int:
-        return address // (size * unit) * (length * unit) + address % unit
+        return address // (size * unit) * (node.child.shape[node.axis] * unit) + address % unit
 
-    others = [
-        (count, in_child(src), dst) for count, src, dst in nest.loops if (count, src, dst) not in moving
-    ]
-    src, dst = nest.unroll(moving)
-    indices = node.indices[src // unit % size]
+    others = [(n, in_child(src), dst) for n, src, dst in nest.loops if (n, src, dst) not in moving]
+    indices = node.indices[nest.unroll(moving)[0] // unit % size]
+    return indices, nest._replace(loops=tuple(moving)), Nest.of(in_child(nest.src), 0, others)
+
+
+def picking(node: Take, each: Nest, indices: Array) -> Take:
+    """Return what a copy from `picks` reads for other indices, with an axis for them and one for each loop."""
+    length, unit = node.child.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
+    counts, steps = [n for n, _, _ in each.loops], [step for _, step, _ in each.loops]
+    return Take(Strided(node.child, Layout((length, *counts), (unit, *steps), each.src)), 0, indices)
+
+
+def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | None:
+    """Return scattered indices as tables. A probe of the child's whole axis finds where each index lies."""
+    is_probe = any(abs(dst) >= _MARK // 2 for dst in (nest.dst, *(step for _, _, step in nest.loops)))
+    if is_probe or not (picked := picks(node, nest)):
+        return None
+    indices, moving, each = picked
+    dst = moving.unroll(moving.loops)[1]
+    length, unit = node.child.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
     tabled = []
-    for piece in pull(node.child, Nest.of(in_child(nest.src), 0, [*others, (length, unit, _MARK)]), casts):
-        marked = [loop for loop in piece.nest.loops if loop[0] == length and abs(loop[2]) == _MARK]
-        if not marked or piece.table is not None or isinstance(piece.node, Computed):
+    for piece in pull(node.child, Nest.of(each.src, 0, [*each.loops, (length, unit, _MARK)]), casts):
+        if piece.table is not None or isinstance(piece.node, Computed):
             return None
-        loop = piece.nest.loops.index(marked[0])
-        # A reversed axis starts at its far end.
-        turn, step = (0, marked[0][1]) if marked[0][2] > 0 else (length - 1, -marked[0][1])
-        tabled.append(piece._replace(nest=piece.nest.part(loop, turn, turn + 1), table=(indices * step, dst)))
+        first = (piece.nest.dst + _MARK // 2) // _MARK
+        marked = [(n, src, step // _MARK) for n, src, step in piece.nest.loops if abs(step) >= _MARK]
+        offsets, held = Nest(0, first, ()).unroll(marked)
+        places = np.full(length, -1)
+        places[held] = offsets
+        if (found := places[indices] >= 0).any():
+            loops = tuple(loop for loop in piece.nest.loops if abs(loop[2]) < _MARK)
+            rest = Nest(piece.nest.src, piece.nest.dst - first * _MARK, loops)
+            tabled.append(piece._replace(nest=rest, table=(places[indices[found]], dst[found])))
     return tabled
