@@ -23,6 +23,17 @@ def test_a_folder_is_cast_and_sharded_and_keeps_its_config(cli, tmp_path):
         np.testing.assert_array_equal(load_file(f"out/{files[key]}")[key], expected, strict=True)
 
 
+def test_the_weights_of_a_pickled_module_are_not_dropped_in_silence(cli):
+    import torch
+
+    torch.save({"model": torch.nn.Linear(2, 3), "step": torch.tensor(7)}, "whole.pt")
+    result = cli("convert", "whole.pt", "out.safetensors")
+    assert (result.code, list(load_file("out.safetensors"))) == (0, ["step"])
+    assert "linear.Linear' object in" in result.err and "state_dict()" in result.err
+    torch.save({"activation": torch.nn.ReLU(), "step": torch.tensor(7)}, "harmless.pt")
+    assert cli("convert", "harmless.pt", "out.safetensors").err == ""
+
+
 def test_quantised_gguf_becomes_one_file_of_floats(cli):
     kind = gguf.GGMLQuantizationType.Q8_0
     blocks = gguf.quantize(np.random.default_rng(0).standard_normal((4, 64), "float32"), kind)

@@ -19,7 +19,7 @@ from xbuf._cli.doctor import doctor
 from xbuf._cli.inspect import inspect
 from xbuf._cli.load import load
 from xbuf._cli.show import show
-from xbuf._core.errors import PrecisionWarning, XbufError
+from xbuf._core.errors import XbufError
 
 # As in diff and grep, 1 is an answer and not a failure. The others are what a shell reports for the signals.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
@@ -44,7 +44,7 @@ def _ending_plainly(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
-            with warnings.catch_warnings(action="always", category=PrecisionWarning):
+            with warnings.catch_warnings(action="always", category=UserWarning):
                 warnings.showwarning = lambda message, *_, **__: output.complain(f"warning: {message}")
                 command(**options)
         except typer.Exit:

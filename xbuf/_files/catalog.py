@@ -31,6 +31,8 @@ class Header:
     """One of safetensors, pytorch, gguf, npy and npz."""
     entries: dict[str, Entry]
     metadata: dict[str, Any] = field(default_factory=dict)
+    unread: str | None = None
+    """For messages: a pickled object whose tensors are not among the entries."""
 
 
 @dataclass
@@ -48,3 +50,5 @@ class Catalog:
     """The name in `folder` of the index that was followed."""
     is_folder: bool = False
     """Whether a folder, a repository or an index was opened, rather than one weight file."""
+    unread: str | None = None
+    """As in `Header`."""

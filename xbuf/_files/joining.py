@@ -122,4 +122,5 @@ def _catalog(
         for key, value in header.metadata.items():
             metadata.setdefault(key, value)
     sources = [source for source, _ in files.values()]
-    return Catalog(headers[0].format, entries, metadata, sources, folder, index, is_folder)
+    unread = next((header.unread for header in headers if header.unread), None)
+    return Catalog(headers[0].format, entries, metadata, sources, folder, index, is_folder, unread)

@@ -18,13 +18,15 @@ def flatten(root: Any, steps: int, tensors: Tensors) -> Header:
     """List what a pickle of so many steps holds."""
     walk = _Walk(tensors, steps)
     walk.visit(None, root, 0)
-    if not walk.entries and (holder := _holder(walk.unknown)):
+    holder = _holder(walk.unknown)
+    if holder and not walk.entries:
         raise FormatError(
             f"{tensors.file.name} keeps its tensors in a pickled {quote(holder.name)} object, which cannot "
             "be rebuilt without running its code. Save the weights alone, with "
             "torch.save(model.state_dict(), path)."
         )
-    return Header("pytorch", walk.entries, walk.metadata)
+    unread = f"a pickled {quote(holder.name)} object in {tensors.file.name}" if holder else None
+    return Header("pytorch", walk.entries, walk.metadata, unread)
 
 
 class _Walk:

@@ -259,10 +259,10 @@ def _converted(leaf: Leaf, value: Buffer, dtype: DType) -> jax.Array:
     return result
 
 
-def warn(message: str) -> None:
-    """Give a `PrecisionWarning` at the line that called into xbuf."""
+def warn(message: str, category: type[Warning] = PrecisionWarning) -> None:
+    """Give a warning at the line that called into xbuf."""
     package = str(Path(__file__).parents[1])
     outside = (
         not frame.f_code.co_filename.startswith(package) for frame, _ in traceback.walk_stack(sys._getframe())
     )
-    warnings.warn(message, PrecisionWarning, stacklevel=[*outside, True].index(True) + 1)
+    warnings.warn(message, category, stacklevel=[*outside, True].index(True) + 1)

@@ -93,6 +93,12 @@ def save(
             tensors, source = outputs.copies(tree._contents, tree, floats), tree._contents
         else:
             tensors = outputs.as_they_are(take_apart(tree)[0], floats, hosts)
+        if source and source.catalog.unread and rest != "drop":
+            warn(
+                f"The tensors of {source.catalog.unread} are left out, as it cannot be rebuilt without running "
+                "its code. To keep them, save its state_dict() with PyTorch, and open that.",
+                UserWarning,
+            )
         most_bytes = parse_bytes(max_shard_size, "max_shard_size")
         return _Save(tensors, source, path, metadata, most_bytes, token, hosts, assembler)
 
