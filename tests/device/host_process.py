@@ -82,6 +82,15 @@ def round_trip():
         check_saved(name, negated)
         assert name != "rows" or totals[-1] < 0.51 * sum(value.nbytes for value in stored.values())
 
+    rotary = np.arange(1024).reshape(8, 2, 64).swapaxes(1, 2).ravel()
+    for rows in (rotary, np.random.default_rng(0).permutation(1024)):
+        for split in ("row", "column"):
+            picked = {"w": layers.take("row", rows)}
+            loaded = xbuf.load(picked, mesh=mesh, shard={split: "model"})["w"]
+            check_shards(loaded, stack[:, rows])
+            xbuf.save({"w": -loaded}, folder / "picked", views=picked)
+            check_saved("picked", negated)
+
     xbuf.save({"w": params["w"], "step": np.int32(7)}, folder / "plain.safetensors")
     assert np.array_equal(load_file(folder / "plain.safetensors")["w"], stack.transpose(0, 2, 1))
     check_shards(

@@ -2,14 +2,17 @@
 
 import gc
 import threading
+import time
+from contextlib import nullcontext
+from random import Random
 
 import jax
 import numpy as np
 import pytest
 
 import xbuf
-from xbuf._device import pipeline
-from xbuf._host import memory
+from xbuf._device import pinning, pipeline
+from xbuf._host import memory, threads
 
 CPU = xbuf.Platform("cpu")
 
@@ -110,3 +113,41 @@ def test_an_error_leaves_no_thread_and_no_array():
         xbuf.load({"early": values[:32], "late": values}, dtype="float16", budget="400kB")
     gc.collect()
     assert caught.value and (threading.active_count(), len(jax.live_arrays())) <= before
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_many_threads_and_a_slow_link_mix_nothing_up(seed, monkeypatch):
+    rng, put = Random(seed), pipeline._put
+    monkeypatch.setattr(threads, "cpu_count", lambda: 16)
+    monkeypatch.setattr(pipeline, "_put", lambda *given: time.sleep(rng.random() / 200) or put(*given))
+    shapes = [(4 * rng.choice([1, 64, 256, 1024]), 1024) for _ in range(16)]
+    tree = [np.random.default_rng(at).integers(0, 1 << 30, shape, "int32") for at, shape in enumerate(shapes)]
+    views = [xbuf.HostBuffer(values, "row column").T for values in tree]
+    shard = {rng.choice(["row", "column"]): "model"}
+    plan = xbuf.plan(views, mesh=CPU.mesh(data=2, model=4), shard=shard, budget="48MB")
+    assert plan._uploads[0][1]._threads > 2
+    for array, values in zip(plan.run(), tree, strict=True):
+        assert all(np.array_equal(part.data, values.T[part.index]) for part in array.addressable_shards)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_each_slot_is_pinned_once_and_unpinned_after_its_last_upload(fails, monkeypatch):
+    events, put, released = [], pipeline._put, threading.Semaphore(0)
+
+    def note(kind, block):
+        events.append((kind, id(block.base)))
+        return True
+
+    monkeypatch.setattr(pinning, "pin", lambda block, _: note("pin", block[:]))
+    monkeypatch.setattr(pinning, "unpin", lambda block, _: note("unpin", block[:]) and released.release())
+    monkeypatch.setattr(pipeline, "_put", lambda block, placed: note("put", block) and put(block, placed))
+    tree = [np.full((4, 1 << 14), 1e9 if fails and at == 19 else at, np.float32) for at in range(20)]
+    views = [xbuf.HostBuffer(values, "row _") for values in tree]
+    with pytest.raises(ValueError, match="does not fit") if fails else nullcontext():
+        xbuf.load(views, mesh=CPU.mesh(model=4), shard={"row": "model"}, dtype="float16", budget="2MB")
+    assert released.acquire(timeout=20) and released.acquire(timeout=20)
+    slots = {slot for _, slot in events}
+    assert len(slots) == 2
+    for slot in slots:
+        first, *between, last = (kind for kind, each in events if each == slot)
+        assert (first, set(between), last) == ("pin", {"put"}, "unpin")

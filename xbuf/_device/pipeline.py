@@ -60,18 +60,16 @@ class Pipeline:
         ]
 
     def run(self, progress: Callable[[int], None]) -> list[jax.Array]:
-        slots, sender, scratches = (
-            [_Slot(nbytes) for nbytes in self._slots],
-            _Sender(self._wanted),
-            list[Array](),
-        )
+        slots, sender = [_Slot(nbytes) for nbytes in self._slots], _Sender(self._wanted)
+        scratches: list[Array] = []
         stages: list[_Stage] = []
         tasks: list[threads.Task] = []
         try:
-            # One run of the threads serves all batches: starting them anew took as long as reading one.
+            # One run of the threads serves all batches: starting them anew takes as long as reading one.
             for slot, batch, schedule in zip(itertools.cycle(slots), self._batches, self._schedules):
                 outs = [slot.bytes[place] for place in batch.places]
-                reads = schedule.tasks(outs, partial(self._name, batch), scratches) or [int]
+                # A batch of empty shards has nothing to read, but it takes a read to send it.
+                reads = schedule.tasks(outs, partial(self._name, batch), scratches) or [lambda: 0]
                 before = stages[-len(slots)] if len(stages) >= len(slots) else None
                 stages.append(_Stage(before, len(reads), outs, partial(sender.send, slot, batch.parts)))
                 tasks += [partial(stages[-1].read, read) for read in reads]
@@ -211,11 +209,8 @@ class _Sender:
         )
 
     def _chunk(self, device: Device, part: Part, block: Array) -> jax.Array:
-        key, placed, dtype = (
-            (part.leaf, part.shard),
-            jax.sharding.make_single_device_sharding(device),
-            block.dtype,
-        )
+        key, dtype = (part.leaf, part.shard), block.dtype
+        placed = jax.sharding.make_single_device_sharding(device)
         block = block.view(np.uint8 if dtypes.bits(dtype) < 8 else arrays.carrier(dtype))
         if key not in self._growing:
             self._growing[key] = arrays.zeros(box_sizes(part.shard), block.dtype, placed)
@@ -255,9 +250,8 @@ class _Sender:
 
 
 def _put(block: Array, placed: Sharding) -> jax.Array:
-    return jax.make_array_from_callback(
-        block.shape, placed, lambda _: block
-    )  # A third of `device_put`'s cost.
+    # This call costs a third of what `device_put` does.
+    return jax.make_array_from_callback(block.shape, placed, lambda _: block)
 
 
 @partial(jax.jit, donate_argnums=0)
