@@ -196,6 +196,39 @@ def test_a_lazy_tree_streams_through(tmp_path, monkeypatch):
     assert (max(blocks), sum(blocks)) == (1 << 16, w.nbytes)
 
 
+@pytest.mark.parametrize(
+    ("view", "direct"),
+    [
+        (lambda w: w, True),
+        (lambda w: w[1:, 8:], True),
+        (lambda w: w[::-1], True),
+        (lambda w: w[:, ::-1], False),
+        (lambda w: w[:, :, 8:], False),
+        (lambda w: w.astype("float16").astype("float32"), False),
+    ],
+)
+def test_unbroken_memory_is_written_without_a_copy(tmp_path, monkeypatch, view, direct):
+    w, shared, write_fully = counting(3, 24, 128), set(), writing.write_fully
+
+    def spy(fd, offset, data):
+        shared.add(np.shares_memory(data, w))
+        write_fully(fd, offset, data)
+
+    monkeypatch.setattr(writing, "_JOB_BYTES", 4096)
+    monkeypatch.setattr(writing, "write_fully", spy)
+    xbuf.save({"w": view(xbuf.HostBuffer(w).lazy())}, tmp_path / "lazy")
+    assert shared == {direct}
+    xbuf.save({"w": view(w)}, tmp_path / "plain")
+    assert bits(read(tmp_path / "lazy")) == bits(read(tmp_path / "plain")) == bits({"w": view(w)})
+
+
+def test_a_job_of_one_shuffled_row_writes_that_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_JOB_BYTES", 64)
+    w, rows = counting(400, 16), np.random.default_rng(0).permutation(400)
+    xbuf.save({"w": xbuf.HostBuffer(w).lazy().take(0, rows)}, tmp_path)
+    assert bits(read(tmp_path)) == bits({"w": w[rows]})
+
+
 def test_progress_ends_at_the_total(tmp_path):
     calls = []
     xbuf.save({"w": counting(100)}, tmp_path, progress=lambda *numbers: calls.append(numbers))

@@ -78,6 +78,20 @@ class Region:
         mine = [claim for claim in self.claims if claim.owner == owner]
         return self if len(mine) == len(self.claims) else replace(self, claims=mine)
 
+    def in_memory(self) -> Array | None:
+        """Return the region's bytes without a copy, if an array in host memory holds just those, in order."""
+        if len(self.claims) != 1:
+            return None
+        nest, value, _, _ = self.claims[0]
+        if value.dtype != self.dtype or nest.loops != ((self.size, 1, 1),):
+            return None
+        (node, found, converted, table), *others = pull(value, nest.reversed())
+        is_unbroken = found.loops == ((self.size, self.dtype.itemsize, 1),)
+        if others or converted or table or not (is_unbroken and isinstance(node, nodes.Memory)):
+            return None
+        data, start = memory.bytes_under(node.array)
+        return data[start + found.src :][: self.size * self.dtype.itemsize]
+
 
 def _is_distinct(nest: Nest) -> bool:
     """Return whether each loop steps over all that the loops inside it reach."""
