@@ -74,7 +74,7 @@ def child(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--platform", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument(
         "--data", default=Path(tempfile.gettempdir()) / "xbuf-benchmarks", help="where files are kept"
@@ -97,18 +97,20 @@ def main():
         harness.check_agreement(name, runs)
         for contender, each in runs.items():
             seconds, extra = harness.median(each), harness.median(each, "peak") / each[0]["model"]
+            times = [run["seconds"] for run in each]
             rows.append(
                 [
                     name,
                     contender,
                     f"{seconds:.2f}",
+                    f"{min(times):.2f} to {max(times):.2f}",
                     f"{seconds / harness.median(runs['xbuf']):.2f}",
                     f"{extra:.2f}",
                 ]
             )
     shutil.rmtree(out)
     harness.print_table(
-        ["Workload", "Contender", "Median s", "Over xbuf", "Extra memory over the model"], rows
+        ["Workload", "Contender", "Median s", "Range", "Over xbuf", "Extra memory over the model"], rows
     )
     print(f"\n{harness.machine()}; {args.rounds} rounds.")
 
