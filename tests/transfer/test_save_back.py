@@ -8,6 +8,7 @@ import torch
 from transfer.support import BFLOAT16, bits, counting, mesh_of, read, snapshot, write, write_shards
 
 import xbuf
+from xbuf._lazy import pieces
 
 SOURCE = {"a": counting(4, 6), "b": counting(4, 6) + 100, "step": np.int32([7])}
 
@@ -89,6 +90,22 @@ def test_a_shuffled_vocabulary_goes_back_row_by_row(tmp_path, kept, split):
     xbuf.save({"w": params["w"] + 1}, tmp_path / "new", views=views)
     source[rows] += 1
     assert bits(read(tmp_path / "new")) == bits({"w": source})
+
+
+@pytest.mark.parametrize("axes", ["out in", "in out", "out out", "in out in"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_takes_of_takes_load_and_go_back(tmp_path, axes, transposed):
+    source, rng = counting(400, 400), np.random.default_rng(0)
+    view, expected = write(tmp_path / "old.safetensors", {"w": source})["w"].with_tags("out in"), source
+    for axis in axes.split():
+        order = rng.permutation(400)
+        view, expected = view.take(axis, order), expected.take(order, view.axis(axis))
+        view, expected = (view.T, expected.T) if transposed else (view, expected)
+    assert len(pieces.pull_box(view._node)) <= 400
+    loaded = xbuf.load(view, mesh=mesh_of(model=4), shard={"in": "model"})
+    assert np.array_equal(loaded, expected)
+    xbuf.save({"w": loaded + 1}, tmp_path / "new", views={"w": view})
+    assert bits(read(tmp_path / "new")) == bits({"w": source + 1})
 
 
 def test_tied_views_must_agree(checkpoint, tmp_path):

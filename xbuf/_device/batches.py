@@ -1,14 +1,12 @@
 """Planning an upload: which parts of which shards are staged together, and where."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xbuf._core.nest import Box, block_sizes, box_sizes, grid, whole
 from xbuf._device.upload import Wanted
 from xbuf._host import memory
-from xbuf._lazy.nodes import Computed, Node
-from xbuf._lazy.pieces import pull_box
+from xbuf._lazy.pieces import source_step
 
 # Batches this large hide the cost of starting one; larger ones leave the link idle for longer at the start.
 _BATCH_BYTES = 64 << 20
@@ -65,7 +63,7 @@ def _together(number: int, leaf: Wanted, usual: int, largest: int) -> Iterator[l
     if nbytes * len(shards) <= usual:
         yield [Part(number, shard, shard) for shard in shards]
         return
-    steps = [_source_step(leaf.node, shards[0], axis) for axis in range(len(sizes))]
+    steps = [source_step(leaf.node, shards[0], axis) for axis in range(len(sizes))]
     split = [axis for axis in range(len(sizes)) if len({shard[axis] for shard in shards}) > 1]
     alternate = [
         axis for axis in split if steps[axis] * sizes[axis] * leaf.node.dtype.itemsize < _APART_BYTES
@@ -86,17 +84,3 @@ def _shifted(chunk: Box, shard: Box) -> Box:
     return tuple(
         (origin + start, origin + stop) for (start, stop), (origin, _) in zip(chunk, shard, strict=True)
     )
-
-
-def _source_step(node: Node, shard: Box, axis: int) -> float:
-    """Return how many elements apart in the source two neighbours along an axis are."""
-    pair = tuple((start, min(stop, start + 1 + (at == axis))) for at, (start, stop) in enumerate(shard))
-    pieces = pull_box(node, pair, logical=True)
-    if len(pieces) > 1 or not pieces[0].nest.loops:
-        return math.inf
-    leaf, nest = pieces[0].node, pieces[0].nest
-    if isinstance(leaf, Computed):
-        spans = box_sizes(nest.bounding_box(leaf.shape))
-        if any(size > 1 and at not in leaf.cut for at, size in enumerate(spans)):
-            return 0
-    return nest.loops[0][1]

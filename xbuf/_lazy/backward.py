@@ -15,12 +15,12 @@ import numpy as np
 from xbuf._core import dtypes
 from xbuf._core.dtypes import Array
 from xbuf._core.errors import PlanError
-from xbuf._core.layout import Layout, row_major
+from xbuf._core.layout import row_major
 from xbuf._core.nest import Box, Nest, box_sizes, enclosing, whole
-from xbuf._lazy import coverage, nodes, schedule
+from xbuf._lazy import coverage, nodes, schedule, takes
 from xbuf._lazy.claims import Assembler, Claim, Region
-from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored, Strided, Take
-from xbuf._lazy.pieces import is_scattered, picking, picks, pull
+from xbuf._lazy.nodes import Computed, Contents, Map, Node, Stored, Take
+from xbuf._lazy.pieces import pull
 
 
 class Backward:
@@ -49,7 +49,7 @@ class Backward:
     def _claim(self, name: str, view: Node, copy: Nest, value: Node, owner: int, exact: bool = False) -> None:
         for node, nest, _, _ in pull(view, copy, logical=True, takes=True):
             if isinstance(node, Take):
-                self._claim(name, *_in_order(node, nest, value), owner, exact)
+                self._claim(name, *takes.in_order(node, nest, value), owner, exact)
             elif isinstance(node, Stored):
                 self._check_source(name, node)
                 for key, part in coverage.by_key(node, nest):
@@ -109,26 +109,6 @@ class Backward:
         behind = {(claim.owner, nest): claim.name for claim in claims for nest in _behind(node, claim.nest)}
         for (owner, nest), name in behind.items() if receiver.size else ():
             self._claim(name, receiver, nest, undone, owner, exact=isinstance(node, nodes.Bitcast))
-
-
-def _in_order(node: Take, nest: Nest, value: Node) -> tuple[Node, Nest, Node]:
-    """Restate a claim on a scattered `take` as one on slices.
-
-    Sorted, the indices of a permutation are one stretch. So the claim is made on that, and it is the
-    values that are picked out of order, which the engine reads by table.
-    """
-    if picked := picks(node, nest):
-        indices, moving, each = picked
-        order = np.argsort(indices)
-        target = picking(node, each, indices[order])
-        if not is_scattered(target):
-            loops = (*moving.loops, *each.loops)
-            values = Strided(
-                value, Layout([n for n, _, _ in loops], [dst for _, _, dst in loops], moving.dst)
-            )
-            in_order = Take(Strided(values, Layout(target.shape)), 0, order)
-            return target, Nest.of_box(target.shape, whole(target.shape)), in_order
-    return node.sliced, nest, value
 
 
 def _behind(node: Map, nest: Nest) -> Iterator[Nest]:

@@ -16,7 +16,7 @@ from xbuf._core.rules import Axes, Axis, Key, ShapeLike
 from xbuf._core.shape import Shape
 from xbuf._host import copying
 from xbuf._host.buffer import HostBuffer, plain_dtype
-from xbuf._lazy import nodes, schedule
+from xbuf._lazy import nodes, schedule, takes
 from xbuf._lazy.nodes import Node
 from xbuf._lazy.pieces import pull_box
 
@@ -132,7 +132,7 @@ class LazyBuffer(AnyBuffer):
                 )
         picked = picked.astype(np.int64) % max(size, 1)
         return self._moved(
-            lambda node: nodes.Take(node, position, picked), self.shape._resized(position, len(picked))
+            lambda node: takes.take(node, position, picked), self.shape._resized(position, len(picked))
         )
 
     def map(

@@ -9,7 +9,8 @@ import numpy as np
 from xbuf._core.dtypes import Array
 from xbuf._core.nest import Box, Loop, Nest
 from xbuf._lazy.nodes import Computed, Contents, Node, Stored, Take, walk
-from xbuf._lazy.pieces import picking, picks, pull, pull_box
+from xbuf._lazy.pieces import picks, pull, pull_box
+from xbuf._lazy.takes import picking
 
 _MASK_SIZE = 1 << 24
 

@@ -157,11 +157,13 @@ Run: TypeAlias = tuple[int, tuple[tuple[int, int], ...]]
 
 
 class Take(Node):
-    def __init__(self, child: Node, axis: int, indices: Array) -> None:
+    def __init__(self, child: Node, axis: int, indices: Array, gathers: bool = False) -> None:
         super().__init__((*child.shape[:axis], len(indices), *child.shape[axis + 1 :]), child.dtype)
         self.child = child
         self.axis = axis
         self.indices = indices
+        self.gathers = gathers
+        """Whether it is read as `gathered`."""
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -184,6 +186,10 @@ class Take(Node):
             merged = (*self.shape[before], math.prod(counts), *self.shape[after])
             parts.append(part if merged == sizes else Strided(part, Layout(merged)))
         return Concat(parts, self.axis)
+
+    @cached_property
+    def gathered(self) -> Gathered:
+        return Gathered(self)
 
 
 def _folded(runs: list[Run]) -> list[Run]:
@@ -233,6 +239,22 @@ class Flat(Computed):
 
     def compute(self, box: Box, operands: list[Array]) -> Array:
         return operands[0]
+
+
+class Gathered(Computed):
+    """A `take` that NumPy does, on blocks that hold the whole of its axis."""
+
+    def __init__(self, take: Take) -> None:
+        super().__init__(take.shape, take.dtype)
+        self.child, self._axis, self._indices = take.child, take.axis, take.indices
+        self.cut = tuple(axis for axis in range(len(take.shape)) if axis != take.axis)
+        self.block_limit = max(1, self.block_limit * self.size // max(self.size, self.child.size))
+
+    def needs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.child, (*box[: self._axis], (0, self.child.shape[self._axis]), *box[self._axis + 1 :]))]
+
+    def compute(self, box: Box, operands: list[Array]) -> Array:
+        return operands[0].take(self._indices, self._axis)
 
 
 class Map(Computed):
@@ -316,7 +338,7 @@ def walk(node: Node) -> Iterator[Node]:
 def children_of(node: Node) -> Sequence[Node]:
     if isinstance(node, Concat | Map):
         return node.children if isinstance(node, Concat) else node.operands
-    return [node.child] if isinstance(node, Strided | Cast | Take | Flat) else []
+    return [node.child] if isinstance(node, Strided | Cast | Take | Flat | Gathered) else []
 
 
 def describe(node: Node) -> str:

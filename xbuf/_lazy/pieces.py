@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xbuf._core.dtypes import Array, DType
-from xbuf._core.layout import Layout, row_major
+from xbuf._core.layout import row_major
 from xbuf._core.nest import Box, Nest, TooManyPiecesError, box_sizes, whole
 from xbuf._lazy.nodes import Cast, Computed, Concat, Memory, Node, Stored, Strided, Take
 
@@ -69,6 +69,8 @@ def pull(
                     waiting += [(child, inner, casts) for child, inner in _children(node, part)]
             elif isinstance(node, Take) and takes and is_scattered(node):
                 pieces += [Piece(node, part, casts) for part in _along(node, nest, limit)]
+            elif isinstance(node, Take) and node.gathers and not logical:
+                waiting.append((node.gathered, nest, casts))
             elif isinstance(node, Take):
                 for part in _along(node, nest, limit):
                     tabled = None if logical or not is_scattered(node) else _tabled(node, part, casts)
@@ -79,6 +81,20 @@ def pull(
         except TooManyPiecesError:
             pieces.append(Piece(node.flat, nest, casts))
     return pieces
+
+
+def source_step(node: Node, box: Box, axis: int) -> float:
+    """Return how many elements apart in the source two neighbours along an axis are."""
+    pair = tuple((start, min(stop, start + 1 + (at == axis))) for at, (start, stop) in enumerate(box))
+    pieces = pull_box(node, pair, logical=True)
+    if len(pieces) > 1 or not pieces[0].nest.loops:
+        return math.inf
+    leaf, nest = pieces[0].node, pieces[0].nest
+    if isinstance(leaf, Computed):
+        spans = box_sizes(nest.bounding_box(leaf.shape))
+        if any(size > 1 and at not in leaf.cut for at, size in enumerate(spans)):
+            return 0
+    return nest.loops[0][1]
 
 
 def _settle(node: Node, nest: Nest, limit: float, logical: bool) -> list[Nest]:
@@ -134,20 +150,14 @@ def picks(node: Take, nest: Nest) -> tuple[Array, Nest, Nest] | None:
     return indices, nest._replace(loops=tuple(moving)), Nest.of(in_child(nest.src), 0, others)
 
 
-def picking(node: Take, each: Nest, indices: Array) -> Take:
-    """Return what a copy from `picks` reads for other indices, with an axis for them and one for each loop."""
-    length, unit = node.child.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
-    counts, steps = [n for n, _, _ in each.loops], [step for _, step, _ in each.loops]
-    return Take(Strided(node.child, Layout((length, *counts), (unit, *steps), each.src)), 0, indices)
-
-
 def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | None:
     """Return scattered indices as tables. A probe of the child's whole axis finds where each index lies."""
     is_probe = any(abs(dst) >= _MARK // 2 for dst in (nest.dst, *(step for _, _, step in nest.loops)))
     if is_probe or not (picked := picks(node, nest)):
         return None
     indices, moving, each = picked
-    dst = moving.unroll(moving.loops)[1]
+    order = np.argsort(indices)
+    indices, dst = indices[order], moving.unroll(moving.loops)[1][order]
     length, unit = node.child.shape[node.axis], math.prod(node.shape[node.axis + 1 :])
     tabled = []
     for piece in pull(node.child, Nest.of(each.src, 0, [*each.loops, (length, unit, _MARK)]), casts):
@@ -156,10 +166,11 @@ def _tabled(node: Take, nest: Nest, casts: tuple[DType, ...]) -> list[Piece] | N
         first = (piece.nest.dst + _MARK // 2) // _MARK
         marked = [(n, src, step // _MARK) for n, src, step in piece.nest.loops if abs(step) >= _MARK]
         offsets, held = Nest(0, first, ()).unroll(marked)
-        places = np.full(length, -1)
-        places[held] = offsets
-        if (found := places[indices] >= 0).any():
+        starts = np.searchsorted(indices, held)
+        times = np.searchsorted(indices, held, "right") - starts
+        if total := times.sum():
+            wanted = np.arange(total) + np.repeat(starts + times - np.cumsum(times), times)
             loops = tuple(loop for loop in piece.nest.loops if abs(loop[2]) < _MARK)
             rest = Nest(piece.nest.src, piece.nest.dst - first * _MARK, loops)
-            tabled.append(piece._replace(nest=rest, table=(places[indices[found]], dst[found])))
+            tabled.append(piece._replace(nest=rest, table=(np.repeat(offsets, times), dst[wanted])))
     return tabled
