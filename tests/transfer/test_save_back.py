@@ -101,7 +101,7 @@ def test_takes_of_takes_load_and_go_back(tmp_path, axes, transposed):
         order = rng.permutation(400)
         view, expected = view.take(axis, order), expected.take(order, view.axis(axis))
         view, expected = (view.T, expected.T) if transposed else (view, expected)
-    assert len(pieces.pull_box(view._node)) <= 400
+    assert len(pieces.pull_box(view._node)) == 1
     loaded = xbuf.load(view, mesh=mesh_of(model=4), shard={"in": "model"})
     assert np.array_equal(loaded, expected)
     xbuf.save({"w": loaded + 1}, tmp_path / "new", views={"w": view})

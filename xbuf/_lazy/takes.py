@@ -5,14 +5,18 @@ import math
 import numpy as np
 
 from xbuf._core.dtypes import Array
-from xbuf._core.layout import Layout
+from xbuf._core.layout import Layout, row_major
 from xbuf._core.nest import Nest, whole
 from xbuf._lazy.nodes import Computed, Node, Strided, Take
 from xbuf._lazy.pieces import is_scattered, picks, source_step
 
 
-def take(node: Node, axis: int, indices: Array) -> Take:
+def take(node: Node, axis: int, indices: Array) -> Node:
     """Return a `take`, joined with any that it follows. The later axis goes outside, to be done last."""
+    if isinstance(node, Strided) and isinstance(node.child, Take) and (order := _transposition(node)):
+        inner = take(node.child, order[axis], indices)
+        steps = row_major(inner.shape)
+        return Strided(inner, Layout([inner.shape[at] for at in order], [steps[at] for at in order]))
     if isinstance(node, Take) and node.axis == axis:
         return take(node.child, axis, node.indices[indices])
     if isinstance(node, Take) and node.axis > axis:
@@ -22,6 +26,15 @@ def take(node: Node, axis: int, indices: Array) -> Take:
         # A table would pick among neighbours in the source one element at a time.
         taken.gathers = source_step(node, whole(node.shape), axis) <= node.dtype.itemsize
     return taken
+
+
+def _transposition(node: Strided) -> list[int] | None:
+    """Return the child's axis for each of a node's, if it only reorders them."""
+    theirs = list(zip(node.child.shape, row_major(node.child.shape), strict=True))
+    mine = list(zip(node.shape, node.layout.strides, strict=True))
+    if node.layout.offset or sorted(mine) != sorted(set(theirs)) or len(mine) != len(theirs):
+        return None
+    return [theirs.index(axis) for axis in mine]
 
 
 def picking(node: Take, each: Nest, indices: Array) -> Take:
