@@ -19,7 +19,7 @@ from xbuf._core.nest import Box, Nest, block_sizes, box_sizes, box_slices, grid,
 from xbuf._host import casts, memory
 from xbuf._lazy import coverage, nodes, schedule
 from xbuf._lazy.nodes import Node
-from xbuf._lazy.pieces import pull, pull_box
+from xbuf._lazy.pieces import Piece, pull, pull_box
 from xbuf._lazy.schedule import BlockCache, Schedule
 
 _CHECKED_AT_ONCE = 1 << 20
@@ -78,25 +78,21 @@ class Region:
         mine = [claim for claim in self.claims if claim.owner == owner]
         return self if len(mine) == len(self.claims) else replace(self, claims=mine)
 
-    def in_memory(self) -> Array | None:
-        """Return the region's bytes without a copy, if an array in host memory holds just those, in order."""
-        if len(self.claims) != 1:
-            return None
-        nest, value, _, _ = self.claims[0]
-        if value.dtype != self.dtype or nest.loops != ((self.size, 1, 1),):
-            return None
-        (node, found, converted, table), *others = pull(value, nest.reversed())
-        is_unbroken = found.loops == ((self.size, self.dtype.itemsize, 1),)
-        if others or converted or table or not (is_unbroken and isinstance(node, nodes.Memory)):
-            return None
-        data, start = memory.bytes_under(node.array)
-        return data[start + found.src :][: self.size * self.dtype.itemsize]
-
 
 def _is_distinct(nest: Nest) -> bool:
     """Return whether each loop steps over all that the loops inside it reach."""
     reaches = itertools.accumulate(((count - 1) * step for count, step, _ in reversed(nest.loops)), initial=0)
     return all(step > reach for (_, step, _), reach in zip(reversed(nest.loops), reaches, strict=False))
+
+
+def _in_memory(region: Region, piece: Piece) -> Array | None:
+    """Return a region's bytes without a copy, if its one piece finds just those, in order, in host memory."""
+    node, nest, converted, table = piece
+    is_unbroken = nest.loops == ((region.size, region.dtype.itemsize, 1),)
+    if converted or table or not (is_unbroken and isinstance(node, nodes.Memory)) or region.may_overlap:
+        return None
+    data, start = memory.bytes_under(node.array)
+    return data[start + nest.src :][: region.size * region.dtype.itemsize]
 
 
 class Assembler:
@@ -110,13 +106,11 @@ class Assembler:
         """A tensor in which a conversion has changed a value."""
         self._chosen = chosen
 
-    def fill(self, regions: Sequence[Region], out: Array | None = None) -> Array:
-        """Return the bytes of some regions, one after another, in `out` if that is given."""
-        ends = list(
-            itertools.accumulate((region.size * region.dtype.itemsize for region in regions), initial=0)
-        )
-        data = memory.allocate(ends[-1]) if out is None else out[: ends[-1]]
-        outs = [data[start:stop] for start, stop in itertools.pairwise(ends)]
+    def fill(self, regions: Sequence[Region], out: Array | None = None, *, shared: bool = False) -> Array:
+        """Return the bytes of some regions, one after another, in `out` if that is given.
+
+        With `shared`, the result may be the memory of a claim's value instead, and must not be written to.
+        """
         unclaimed = [
             (at, piece)
             for at, region in enumerate(regions)
@@ -129,6 +123,14 @@ class Assembler:
             for claim in region.claims
             for piece in pull(nodes.cast(claim.value, region.dtype), _once(claim.nest).reversed())
         ]
+        is_single = shared and len(regions) == len(claimed) == 1
+        if is_single and (ready := _in_memory(regions[0], claimed[0][1])) is not None:
+            return ready
+        ends = list(
+            itertools.accumulate((region.size * region.dtype.itemsize for region in regions), initial=0)
+        )
+        data = memory.allocate(ends[-1]) if out is None else out[: ends[-1]]
+        outs = [data[start:stop] for start, stop in itertools.pairwise(ends)]
         for pieces in filter(None, (unclaimed, claimed)):
             Schedule(pieces, cache=self.cache, most_threads=1).run(
                 outs, lambda at: regions[at].name, stream=False

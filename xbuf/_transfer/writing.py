@@ -94,9 +94,7 @@ class Writer:
 
         def work(job: _Job) -> int:
             with memory.borrowed(spare, largest) as out, _opened(job.path, os.O_WRONLY) as fd:
-                dtype = job.regions[0].dtype
-                ready = job.regions[0].in_memory() if len(job.regions) == 1 else None
-                data = self._assembler.fill(job.regions, out) if ready is None else ready
+                data, dtype = self._assembler.fill(job.regions, out, shared=True), job.regions[0].dtype
                 data = casts.reinterpret(data.view(dtype), _BYTE) if dtypes.bits(dtype) < 8 else data
                 for start, stop in self._runs(job.mask) if job.mask else [(0, data.size)]:
                     write_fully(fd, job.offset + start, data[start:stop].data)
