@@ -57,8 +57,7 @@ def describe(tensor: AnyBuffer) -> str:
 
 
 def packed_bytes(tensor: AnyBuffer) -> int:
-    """Return a tensor's bytes on a device, where 4-bit values come two to a byte."""
-    return tensor.size * dtypes.bits(tensor.dtype) // 8
+    return dtypes.packed_bytes(tensor.size, tensor.dtype)
 
 
 def _safe(text: str) -> str:

@@ -70,6 +70,11 @@ def bits(dtype: DType) -> int:
     return 8 * dtype.itemsize
 
 
+def packed_bytes(count: int, dtype: DType) -> int:
+    """Return the bytes that values take in a file or on a device, where 4-bit ones come two to a byte."""
+    return count * bits(dtype) // 8
+
+
 def is_wide_float(dtype: DType) -> bool:
     """Return whether `dtype=` of a whole tree converts this dtype; narrower floats are quantised data."""
     return kind(dtype) == "float" and dtype.itemsize >= 2

@@ -15,8 +15,7 @@ def take(node: Node, axis: int, indices: Array) -> Node:
     """Return a `take`, joined with any that it follows. The later axis goes outside, to be done last."""
     if isinstance(node, Strided) and isinstance(node.child, Take) and (order := _transposition(node)):
         inner = take(node.child, order[axis], indices)
-        steps = row_major(inner.shape)
-        return Strided(inner, Layout([inner.shape[at] for at in order], [steps[at] for at in order]))
+        return Strided(inner, Layout(inner.shape).transpose(order))
     if isinstance(node, Take) and node.axis == axis:
         return take(node.child, axis, node.indices[indices])
     if isinstance(node, Take) and node.axis > axis:

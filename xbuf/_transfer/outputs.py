@@ -53,7 +53,7 @@ class Output:
 
     @property
     def nbytes(self) -> int:
-        return self.shape.size * dtypes.bits(self.dtype) // 8
+        return dtypes.packed_bytes(self.shape.size, self.dtype)
 
 
 def _parts(leaf: Leaf, hosts: Hosts) -> Iterator[tuple[Box, Node, int]]:

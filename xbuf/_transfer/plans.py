@@ -233,7 +233,7 @@ class Plan:
 
 
 def _shard_bytes(placed: Sharding, shape: tuple[int, ...], dtype: DType) -> int:
-    return math.prod(placed.shard_shape(shape)) * dtypes.bits(dtype) // 8
+    return dtypes.packed_bytes(math.prod(placed.shard_shape(shape)), dtype)
 
 
 def _row(leaf: Leaf, placed: Sharding, dtype: DType) -> tuple[str, ...]:

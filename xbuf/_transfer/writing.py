@@ -47,7 +47,7 @@ class _Job(NamedTuple):
 
 
 def _file_bytes(region: Region) -> int:
-    return region.size * dtypes.bits(region.dtype) // 8
+    return dtypes.packed_bytes(region.size, region.dtype)
 
 
 class Writer:
