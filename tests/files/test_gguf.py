@@ -1,4 +1,5 @@
 import struct
+import subprocess
 import sys
 
 import gguf
@@ -8,6 +9,7 @@ from files.samples import assert_holds, gguf_bytes, gguf_string, refusal, writte
 
 import xbuf
 from xbuf._formats.quantised import BLOCKS
+from xbuf._host import copying
 
 Type = gguf.GGMLQuantizationType
 W = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -125,6 +127,15 @@ def test_only_reading_a_quantised_tensor_needs_the_package(tmp_path, monkeypatch
     np.testing.assert_array_equal(np.asarray(checkpoint["w"]), W)
     with pytest.raises(xbuf.FormatError, match=r"'q'.*xbuf\[gguf\]"):
         np.asarray(checkpoint["q"])
+
+
+@pytest.mark.skipif(not copying.kernel, reason="Without the kernel, the package does all the decoding.")
+def test_blocks_that_the_kernel_decodes_do_not_wait_for_the_package(tmp_path):
+    blocks = gguf.quantize(np.arange(64, dtype=np.float32).reshape(2, 32), Type.Q8_0)
+    path = write(tmp_path / "a", {"q": (blocks, Type.Q8_0)})
+    code = "import sys, numpy, xbuf; print(numpy.asarray(xbuf.open(sys.argv[1])['q']).sum(), *sys.modules)"
+    total, *modules = subprocess.check_output([sys.executable, "-c", code, path], text=True).split()
+    assert np.float32(total) == gguf.dequantize(blocks, Type.Q8_0).sum() and "gguf" not in modules
 
 
 def test_a_vocabulary_of_256_000_strings(tmp_path):

@@ -108,14 +108,30 @@ PACKINGS += [("plain", name) for name in ("int8", "uint8", "float8_e4m3fn", "flo
     st.booleans(),
 )
 def test_grouped_matrices(data, packing, group, has_zeros, is_shuffled):
-    (packing, bits), rng = packing, np.random.default_rng(0)
-    rows, columns = data.draw(st.integers(1, 20)), data.draw(st.integers(1, 2500))
+    shape = data.draw(st.integers(1, 20)), data.draw(st.integers(1, 2500))
+    phase = data.draw(st.integers(0, group - 1) | st.sampled_from(range(0, group, 16)))
+    assert_decodes(data, *grouped_matrix(shape, packing, group, phase, has_zeros, is_shuffled))
+
+
+@pytest.mark.parametrize("packing", PACKINGS, ids=str)
+def test_every_way_through_the_single_pass(packing):
+    groups = [(1, 0), (16, 0), (32, 0), (32, 16), (48, 32), (128, 96)]
+    for (group, phase), has_zeros, columns in itertools.product(groups, (False, True), (288, 304, 311)):
+        decoder, expected = grouped_matrix((19, columns), packing, group, phase, has_zeros, False)
+        for start in (0, 16, 32, columns + 48):
+            out = np.empty(expected.size - start, "bfloat16")
+            assert decoder.fill(out, start)
+            assert np.array_equal(raw(out), raw(expected.ravel()[start:].astype("bfloat16")))
+
+
+def grouped_matrix(shape, packing, group, phase, has_zeros, is_shuffled):
+    """Return a decoder of random codes, and its values by NumPy."""
+    (rows, columns), (packing, bits), rng = shape, packing, np.random.default_rng(0)
     if packing == "plain":
         codes, bits = rng.uniform(0 if bits == "uint8" else -100, 100, (rows, columns)).astype(bits), 0
     else:
         shape = (-(-rows * bits // 32), columns) if packing == "down" else (rows, -(-columns * bits // 32))
         codes = rng.integers(-(2**31), 2**31, shape, np.int32)
-    phase = data.draw(st.integers(0, group - 1) | st.sampled_from(range(0, group, 16)))
     scales, zeros = rng.standard_normal((2, 4, (phase + columns - 1) // group + 1), np.float32)
     decoder = Decoder((rows, columns), codes, packing, bits, scales=scales, group=group, phase=phase)
     decoder = decoder._replace(row_groups=rng.integers(0, 4, rows, np.int32))
@@ -127,8 +143,7 @@ def test_grouped_matrices(data, packing, group, has_zeros, is_shuffled):
         decoder = decoder._replace(column_groups=rng.integers(0, scales.shape[1], columns, np.int32))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(copying, "kernel", None)
-        expected = decoder.values()
-    assert_decodes(data, decoder, expected)
+        return decoder, decoder.values()
 
 
 @settings(max_examples=150)
@@ -161,6 +176,16 @@ def test_the_single_pass_reports_one_too(packing, bits, code):
     scales, groups = np.float32([[1, 1e38]]), np.int32([0])
     decoder = Decoder((1, 32), codes, packing, bits, scales=scales, row_groups=groups, group=16)
     assert not decoder.fill(np.empty(32, "bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("packing", "group"), [(("awq", 4), 1), (("down", 4), 1), (("low", 4), 32), (("high", 4), 64)], ids=str
+)
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_every_single_pass_reports_one_in_its_last_group(packing, group, scale):
+    decoder, _ = grouped_matrix((3, 128), packing, group, 0, True, False)
+    decoder.scales[:, -1] = scale
+    assert not decoder.fill(np.empty(3 * 128, "bfloat16"))
 
 
 @pytest.mark.parametrize(

@@ -101,10 +101,9 @@ def _from_files(key: str, entries: list[Entry], shape: tuple[int, ...]) -> Op:
     )
     op: Op = Stored(entries, stored, dtype)
     if codec:
-        with about(f"Tensor {quote(key)} of {entries[0].source.name}", FormatError):
-            codec.decode(
-                np.zeros((1, codec.nbytes), np.uint8)
-            )  # Only trying shows whether it can be done here.
+        if codec.check:
+            with about(f"Tensor {quote(key)} of {entries[0].source.name}", FormatError):
+                codec.check()
         # With its rows kept apart, a part of the tensor decodes only the blocks that it covers.
         rows = stored[:-1] if sizes and sizes[-1] % codec.elements == 0 else ()
         blocks = (*rows, math.prod(stored[len(rows) :]) // codec.elements, codec.nbytes)

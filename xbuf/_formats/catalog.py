@@ -21,6 +21,8 @@ class Codec(NamedTuple):
     """Takes blocks of bytes, one to a row, and returns their elements in order. It may change the blocks."""
     block: str | None = None
     """For a quantised tensor, GGUF's name for its blocks. Big-endian ones have a name of their own."""
+    check: Callable[[], None] | None = None
+    """Raises `FormatError` if `decode` cannot work with what is installed. A plan calls it before any read."""
 
 
 class Chunks(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from xbuf._core.dtypes import Array
 from xbuf._core.errors import FormatError
 from xbuf._formats.catalog import Codec, Entry, unreadable
-from xbuf._host.decoders import unpack
+from xbuf._host.decoders import GGUF_BLOCKS, unpack
 from xbuf._storage.source import Source
 
 
@@ -81,7 +82,16 @@ def dequantised(source: Source, key: str, shape: tuple[int, ...], kind: int, off
 @cache
 def _codec(kind: int, big: bool) -> Codec:
     name, elements, nbytes, _ = BLOCKS[kind]
-    return Codec(elements, nbytes, partial(_floats, kind, big), "big-endian " * big + name)
+    return Codec(
+        elements, nbytes, partial(_floats, kind, big), "big-endian " * big + name, partial(_check, kind)
+    )
+
+
+def _check(kind: int) -> None:
+    """Importing the package takes 0.1 s, and the kernel leaves it only the blocks whose values are not finite."""
+    name, _, nbytes, _ = BLOCKS[kind]
+    if not (name in GGUF_BLOCKS and find_spec("gguf")):
+        _floats(kind, False, np.zeros((1, nbytes), np.uint8))
 
 
 def _floats(kind: int, big: bool, blocks: Array) -> Array:

@@ -16,6 +16,7 @@
 
 #include "casts.h"
 #include "gguf.h"
+#include "fused.h"
 #include "decoders.h"
 #include "transposes.h"
 

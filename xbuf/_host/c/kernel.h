@@ -30,6 +30,9 @@ static const struct {
     [Q4_K] = {256, 144}, [Q5_K] = {256, 176}, [Q6_K] = {256, 210},
 };
 
+/* Where in a little-endian word each of its eight columns is, for the three packings of nibbles. */
+static const int32_t SHIFTS[3][8] = {{0, 4, 8, 12, 16, 20, 24, 28}, {4, 0, 12, 8, 20, 16, 28, 24}, {0, 16, 4, 20, 8, 24, 12, 28}};
+
 typedef struct {
     int64_t count, src_step, dst_step;
 } Loop;
