@@ -70,6 +70,8 @@ class Dequantise(Computed):
                 0,
                 CopyPattern(loops, (narrow.dtype, FLOAT32)),
             )
+        elif weight.decode_scales and scales.dtype == FLOAT32:
+            scales = scales.copy()
         decoder = Decoder(
             (box[0][1] - box[0][0], box[1][1] - box[1][0]),
             codes,

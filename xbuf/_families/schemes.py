@@ -175,7 +175,9 @@ def modelopt(tensors: _Tensors, settings: Settings, key: str) -> Found:
         return fp8(tensors, {}, key)
     second = [tensors.sized(f"{key}_scale_2", 1, "float32")]
     weight = _float4(tensors, key, f"{key}_scale", 16)
-    return key, weight._replace(scale_keys=second, decode_scales=lambda scales, _, factor: scales * factor)
+    return key, weight._replace(
+        scale_keys=second, decode_scales=lambda scales, _, factor: np.multiply(scales, factor, out=scales)
+    )
 
 
 def compressed_tensors(tensors: _Tensors, settings: Settings, key: str) -> Found:
@@ -218,7 +220,8 @@ def _compressed(tensors: _Tensors, option: Settings, key: str, stem: str, is_sol
         if size == 16:
             keys = [tensors.sized(f"{stem}_global_scale", 1, "float32")]
             weight = weight._replace(
-                scale_keys=keys, decode_scales=lambda scales, _, divisor: scales / divisor
+                scale_keys=keys,
+                decode_scales=lambda scales, _, divisor: np.divide(scales, divisor, out=scales),
             )
     else:
         # The shape is stored too, but reading it takes a request for each weight of a remote checkpoint.

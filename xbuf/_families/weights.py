@@ -63,7 +63,10 @@ class Weight(NamedTuple):
     input_axis: int = 1
     is_shuffled: bool = False
     decode_scales: Callable[..., Array] | None = None
-    """Takes a box of the stored scales, the flat position of its first, and the tensors `scale_keys`."""
+    """Takes a box of the stored scales, the flat position of its first, and the tensors `scale_keys`.
+
+    Floats arrive as a float32 copy, which it may overwrite.
+    """
     scale_keys: Sequence[str] = ()
     notes: Sequence[str] = ()
     """The tensors that only describe the weight."""
