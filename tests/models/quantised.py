@@ -37,10 +37,10 @@ def fp8(scale_shape, shape=(48, 40), **settings):
     return tensors, {"quant_method": "fp8", **settings}, weight.float() * spread
 
 
-def modelopt_nvfp4(rows=24, columns=64):
+def modelopt_nvfp4(rows=24, columns=64, scale_dtype=torch.float8_e4m3fn):
     """The published formula: e2m1 values times a float8 scale for every 16, which a second scale multiplies."""
     packed, second = randint(rows, columns // 2, dtype=torch.uint8), torch.rand(())
-    scales = torch.rand(rows, columns // 16).to(torch.float8_e4m3fn)
+    scales = torch.rand(rows, columns // 16).to(scale_dtype)
     codes = torch.stack([packed & 15, packed >> 4], -1).reshape(rows, columns).long()
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
     tensors = {"weight": packed, "weight_scale": scales, "weight_scale_2": second}
@@ -116,6 +116,12 @@ def nf4(rows=300, columns=128, **options):
     return tensors, {"quant_method": "bitsandbytes", "load_in_4bit": True}, dequantize_4bit(packed, state)
 
 
+def fp4():
+    """The stored table gives code 8 as +0. On some processors, bitsandbytes gives -0 for it in rows of even length."""
+    tensors, settings, values = nf4(quant_type="fp4")
+    return tensors, settings, values.masked_fill(values == 0, 0)
+
+
 CASES = {
     "float8 in ragged blocks": fp8_blocks,
     "float8 per tensor": partial(fp8, ()),
@@ -123,6 +129,7 @@ CASES = {
     "float8 per expert": partial(fp8, (3, 1, 1), (3, 20, 40)),
     "float8 experts in blocks": partial(fp8, (3, 3, 2), (3, 20, 40), weight_block_size=[8, 32]),
     "ModelOpt NVFP4": modelopt_nvfp4,
+    "ModelOpt NVFP4 with float32 scales": partial(modelopt_nvfp4, scale_dtype=torch.float32),
     **{
         name: partial(compressed, name)
         for name in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "NVFP4A16", "MXFP4A16")
@@ -139,7 +146,8 @@ CASES = {
     "NF4 nested": partial(nf4, compress_statistics=True),
     "NF4 ragged": partial(nf4, 300, 101, compress_statistics=True),
     "NF4 in bfloat16 words": partial(nf4, quant_storage=torch.bfloat16),
-    "FP4": partial(nf4, quant_type="fp4"),
+    "FP4": fp4,
+    "FP4 ragged": partial(nf4, 300, 101, quant_type="fp4"),
 }
 
 
