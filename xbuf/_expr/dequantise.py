@@ -16,7 +16,6 @@ from xbuf._formats import side_files as sides
 from xbuf._formats.catalog import Codec
 from xbuf._formats.faults import quote
 from xbuf._host import copying, decoders
-from xbuf._host.copying import CopyPattern
 from xbuf._host.decoders import Decoder
 
 
@@ -60,18 +59,10 @@ class Dequantise(Computed):
         weight, groups, given = self._weight, self._groups(box), iter(operands)
         (top, _), (left, _) = groups
         codes, scales = next(given), next(given)
-        if scales.dtype.kind not in "iu" and scales.dtype != FLOAT32:
-            scales, narrow = np.empty(scales.shape, FLOAT32), scales
-            loops = ((scales.size, narrow.itemsize, 4),)
-            copying.copy(
-                scales.view(np.uint8),
-                0,
-                narrow.view(np.uint8),
-                0,
-                CopyPattern(loops, (narrow.dtype, FLOAT32)),
-            )
-        elif weight.decode_scales and scales.dtype == FLOAT32:
-            scales = scales.copy()
+        # `decode_scales` may overwrite floats, so it gets a copy even of float32.
+        if scales.dtype.kind not in "iu" and (scales.dtype != FLOAT32 or weight.decode_scales):
+            scales, stored = np.empty(scales.shape, FLOAT32), scales
+            copying.copy_into(scales, stored)
         decoder = Decoder(
             (box[0][1] - box[0][0], box[1][1] - box[1][0]),
             codes,
